@@ -1,0 +1,92 @@
+// The C interface of the CPU kernels. plugin/ops/cpu/library.py mirrors it for ctypes.
+//
+// Python checks shapes and dtypes. The kernels check the indices stored inside tensors: a
+// function that returns a string returns null on success, and otherwise what was wrong.
+//
+// Every kernel gives a row the same bits whatever rows it is batched with and however many threads
+// run. To keep that true, let neither change the order in which a sum is taken.
+#pragma once
+
+#include <cstdint>
+
+#define VOLLEY_API extern "C" __attribute__((visibility("default")))
+
+enum DType : int64_t { kFloat32, kBFloat16, kFloat16, kInt8 };
+
+// A matrix of activations whose rows are contiguous.
+struct Rows {
+  void* data;
+  DType dtype;
+  int64_t count;
+  int64_t width;
+  int64_t stride;  // in elements
+};
+
+// A linear layer, packed by plugin/ops/linear.py.
+struct Linear {
+  const void* weights;  // [panels, inputs, 64]
+  const float* scales;  // [panels, chunks of 128 inputs, 64], with int8 weights only
+  const void* bias;     // [outputs] in the activations' dtype, or null
+  DType dtype;
+  int64_t outputs;
+};
+
+// One layer's KV cache. A page holds one head of one block: its keys as [head_size, block_size],
+// then its values as [block_size, head_size].
+struct Cache {
+  void* data;
+  int64_t num_blocks;
+  int64_t num_heads;
+  int64_t block_size;
+  int64_t head_size;
+  int64_t block_stride;  // in elements
+};
+
+// The requests of one pass. A request's rows are the last of its seq_len tokens.
+struct Batch {
+  const int32_t* query_start_loc;  // [num_reqs + 1]
+  const int32_t* seq_lens;         // [num_reqs]
+  const int32_t* block_table;      // [num_reqs, table_width]
+  int64_t num_reqs;
+  int64_t table_width;
+  int64_t table_stride;
+};
+
+struct Scoring {
+  double scale;
+  double soft_cap;  // 0 for none
+  int64_t window;   // how many tokens a row sees, itself included; 0 for all
+};
+
+struct DecoderLayer {
+  const void* attention_norm;
+  Linear qkv;
+  Rows cos_sin;
+  Cache cache;
+  Scoring scoring;
+  Linear attention_out;
+  const void* mlp_norm;
+  Linear gate_up;
+  Linear down;
+  double epsilon;
+};
+
+VOLLEY_API int64_t volley_instruction_level();
+VOLLEY_API void volley_set_threads(int64_t count);
+
+VOLLEY_API void volley_linear(const Rows& out, const Rows& x, const Linear& layer);
+VOLLEY_API void volley_rms_norm(const Rows& out, const Rows& x, const Rows* residual,
+                                const void* weight, double epsilon);
+VOLLEY_API void volley_silu_and_mul(const Rows& out, const Rows& x);
+VOLLEY_API const char* volley_rotary(const Rows& x, const int64_t* positions, const Rows& cos_sin,
+                                     int64_t head_size);
+VOLLEY_API const char* volley_write_kv(const Cache& cache, const Rows& key, const Rows& value,
+                                       const int64_t* slot_mapping);
+VOLLEY_API const char* volley_paged_attention(const Rows& out, const Rows& query,
+                                              const Cache& cache, const Batch& batch,
+                                              const Scoring& scoring);
+// `batches` and `slot_mappings` have an entry for each layer.
+VOLLEY_API const char* volley_decoder(const Rows& hidden, const Rows& residual,
+                                      const int64_t* positions, const DecoderLayer* layers,
+                                      const Batch* const* batches,
+                                      const int64_t* const* slot_mappings, int64_t num_layers);

@@ -1,0 +1,68 @@
+// Helpers that the kernels share.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <type_traits>
+
+#include "api.h"
+#include "simd.h"
+
+namespace volley {
+
+constexpr int kCacheLine = 64;
+// The most rows that share one load of a weight, key or value.
+constexpr int kTileRows = 6;
+// Below this many elements, waking the other threads costs more than it saves.
+constexpr int64_t kWorthThreading = 1 << 15;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T>
+T* row(const Rows& rows, int64_t index) {
+  return static_cast<T*>(rows.data) + index * rows.stride;
+}
+
+// Calls `body` with a value of the C++ type that `dtype` names.
+template <class Body>
+void with_float_type(DType dtype, Body body) {
+  if (dtype == kBFloat16) return body(BFloat16{});
+  if (dtype == kFloat16) return body(Float16{});
+  body(float{});
+}
+
+// Calls `body` with `count`, from 1 to kTileRows, as a compile-time constant.
+template <int Most = kTileRows, class Body>
+VOLLEY_INLINE void with_tile_rows(int count, Body body) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_tile_rows<Most - 1>(count, body);
+  body(std::integral_constant<int, Most>{});
+}
+
+// Asks for a line to be brought into L2. Harmless on any address.
+VOLLEY_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// Working memory that is kept between calls, since fresh pages cost a fault each.
+class Scratch {
+ public:
+  template <class T>
+  T* get(int64_t count) {
+    const int64_t lines = ceil_div(count * sizeof(T), kCacheLine);
+    if (lines > capacity_) {
+      capacity_ = std::max(lines, capacity_ + capacity_ / 2);
+      lines_.reset(new Line[capacity_]);
+    }
+    return reinterpret_cast<T*>(lines_.get());
+  }
+
+ private:
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+  std::unique_ptr<Line[]> lines_;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace volley

@@ -1,0 +1,19 @@
+// What this CPU can run, and on how many threads.
+#include <omp.h>
+
+#include "api.h"
+
+// 0 for the portable build, 1 for AVX2 and 2 for AVX-512. Call it in the portable build.
+int64_t volley_instruction_level() {
+#if defined(__x86_64__)
+  // No CPU has AVX2 without F16C, which older compilers cannot ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return avx512 ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+
+void volley_set_threads(int64_t count) { omp_set_num_threads(count); }

@@ -1,0 +1,191 @@
+// One float vector type, as wide as the instruction set that this build targets.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define VOLLEY_INLINE inline __attribute__((always_inline))
+#define VOLLEY_UNROLL _Pragma("GCC unroll 16")
+
+namespace volley {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+// Registers that a kernel may fill with running sums; its operands need the rest.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kAccumulators = 24;
+#else
+constexpr int kAccumulators = 12;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+template <class V>
+VOLLEY_INLINE V read(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+VOLLEY_INLINE void write(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+VOLLEY_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// The build turns contraction off, so this is the only place where a multiply and an add fuse,
+// and every instance of a template rounds alike.
+VOLLEY_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+VOLLEY_INLINE Words load_halves(const void* from) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu16_epi32(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(read<__m128i>(from));
+#else
+  return __builtin_convertvector(read<Halves>(from), Words);
+#endif
+}
+
+VOLLEY_INLINE Vec load(const float* from) { return read<Vec>(from); }
+
+VOLLEY_INLINE Vec load(const BFloat16* from) { return (Vec)(load_halves(from) << 16); }
+
+VOLLEY_INLINE Vec load(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#else
+  const Words half = load_halves(from), magnitude = half & 0x7fff;
+  const Words finite = (Words)((Vec)(magnitude << 13) * 0x1p112f);  // moves the exponent's bias
+  return (Vec)((magnitude >= 0x7c00 ? finite | 0x7f800000 : finite) | (half & 0x8000) << 16);
+#endif
+}
+
+VOLLEY_INLINE Vec load(const int8_t* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  return __builtin_convertvector(__builtin_convertvector(read<Bytes>(from), Ints), Vec);
+#endif
+}
+
+// Drops the low `Bits` bits, rounding to nearest with ties to even.
+template <int Bits>
+VOLLEY_INLINE Words round_off(Words x) {
+  return (x + ((1u << (Bits - 1)) - 1) + (x >> Bits & 1)) >> Bits;
+}
+
+VOLLEY_INLINE void store(float* to, Vec v) { write(to, v); }
+
+VOLLEY_INLINE void store(BFloat16* to, Vec v) {
+  const Words rounded = v == v ? round_off<16>((Words)v) : Words{} + 0x7fc0;
+  write(to, __builtin_convertvector(rounded, Halves));
+}
+
+VOLLEY_INLINE void store(Float16* to, Vec v) {
+#if defined(__AVX512F__)
+  write(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  write(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Words magnitude = (Words)v & 0x7fffffff;
+  const Vec size = (Vec)magnitude;
+  // Floats near 0.5 are spaced like float16's subnormals, so this addition does the rounding.
+  const Words subnormal = (Words)(size + 0.5f) - (Words)splat(0.5f);
+  Words half = size < 0x1p-14f ? subnormal : round_off<13>(magnitude - (112u << 23));
+  half = size >= 0x1p16f ? Words{} + 0x7c00 : half;
+  half = v == v ? half : Words{} + 0x7e00;
+  write(to, __builtin_convertvector(half | ((Words)v >> 16 & 0x8000), Halves));
+#endif
+}
+
+// These two touch no more than `count` elements. Lanes past them load as zero.
+template <class T>
+VOLLEY_INLINE Vec load(const T* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+VOLLEY_INLINE void store(T* to, Vec v, int64_t count) {
+  if (count >= kLanes) return store(to, v);
+  T padded[kLanes];
+  store(padded, v);
+  std::memcpy(to, padded, count * sizeof(T));
+}
+
+template <class T>
+VOLLEY_INLINE Vec round_to(Vec v) {
+  T rounded[kLanes];
+  store(rounded, v);
+  return load(rounded);
+}
+
+VOLLEY_INLINE float sum_lanes(Vec v) {
+  for (int half = kLanes / 2; half; half /= 2)
+    for (int i = 0; i < half; ++i) v[i] += v[i + half];
+  return v[0];
+}
+
+VOLLEY_INLINE float max_lane(Vec v) {
+  float top = v[0];
+  for (int i = 1; i < kLanes; ++i) top = v[i] > top ? v[i] : top;
+  return top;
+}
+
+// e^x = 2^n e^r, where |r| <= ln(2) / 2 and seven Taylor terms reach float precision. Exactly 0
+// below -87; stops growing at 88.
+VOLLEY_INLINE Vec exp(Vec x) {
+  constexpr float kWhole = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0x1.62ep-1f, kLn2Low = 3.19461849e-5f;
+  const Vec capped = x > 88.f ? splat(88.f) : x < -87.f ? splat(-87.f) : x;
+  const Vec shifted = fma(capped, splat(kLog2E), splat(kWhole)), n = shifted - kWhole;
+  const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), capped));
+  Vec series = splat(1.f / 5040);
+  constexpr float kTerms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  VOLLEY_UNROLL
+  for (float term : kTerms) series = fma(series, r, splat(term));
+  return x < -87.f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
+}
+
+}  // namespace volley

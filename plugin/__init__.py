@@ -1,0 +1,2 @@
+def register_platform(): return None
+def register(): return None

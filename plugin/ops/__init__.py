@@ -1,0 +1,22 @@
+"""Volley's kernels. This package never imports vLLM.
+
+Each op is defined by a plain torch reference, which runs on any device that has no twin of it.
+Ops write into tensors that the caller owns, and return nothing.
+"""
+
+from .attention import paged_attention, write_kv
+from .draft_layout import lay_out_draft
+from .linear import linear
+from .pointwise import rms_norm, rotary, silu_and_mul
+from .verify import accept_matching
+
+__all__ = [
+    "accept_matching",
+    "lay_out_draft",
+    "linear",
+    "paged_attention",
+    "rms_norm",
+    "rotary",
+    "silu_and_mul",
+    "write_kv",
+]

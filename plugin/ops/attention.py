@@ -1,0 +1,69 @@
+"""Causal attention over a paged KV cache.
+
+The cache has the host's shape, [blocks, kv_heads, block_size, 2 * head_size]. Inside it, each
+(block, head) page holds its keys as [head_size, block_size] and then its values as
+[block_size, head_size]. Queries, keys, values and outputs are [rows, heads * head_size].
+"""
+
+import torch
+from torch import Tensor
+
+from .registry import op
+
+
+def _keys_and_values(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Two views of the cache, each [blocks, block_size, kv_heads, head_size]."""
+    block_size = cache.shape[2]
+    keys, values = cache.flatten(2).chunk(2, dim=2)
+    return (
+        keys.unflatten(2, (-1, block_size)).permute(0, 3, 1, 2),
+        values.unflatten(2, (block_size, -1)).permute(0, 2, 1, 3),
+    )
+
+
+@op("cache")
+def write_kv(cache: Tensor, key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
+    """Stores each row at its slot, block * block_size + offset. Negative slots are skipped."""
+    real = slot_mapping >= 0
+    blocks, offsets = slot_mapping[real] // cache.shape[2], slot_mapping[real] % cache.shape[2]
+    for stored, new in zip(_keys_and_values(cache), (key, value), strict=True):
+        stored[blocks, offsets] = new[real].unflatten(1, stored.shape[2:])
+
+
+@op("out")
+def paged_attention(
+    out: Tensor,
+    query: Tensor,
+    cache: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    scale: float,
+    soft_cap: float,
+    window: int,
+) -> None:
+    """Attends from the last rows of each request, whose own keys are already in the cache.
+
+    query_start_loc: [requests + 1] int32, where each request's rows start.
+    seq_lens: [requests] int32, the length of each request with those rows.
+    block_table: [requests, width] int32.
+    soft_cap: scores become soft_cap * tanh(score / soft_cap); 0 for none.
+    window: how many tokens a row sees, itself included; 0 for all.
+    """
+    _, kv_heads, block_size, _ = cache.shape
+    keys, values = _keys_and_values(cache)
+    starts = query_start_loc.tolist()
+    for table, length, begin, end in zip(
+        block_table, seq_lens.tolist(), starts[:-1], starts[1:], strict=True
+    ):
+        first = length - (end - begin)
+        seen = torch.arange(max(0, first + 1 - window) if window else 0, length)
+        slots = table[seen // block_size], seen % block_size
+        queries = query[begin:end].unflatten(1, (kv_heads, -1, keys.shape[-1]))
+        scores = torch.einsum("qhgd,khd->hgqk", queries.float(), keys[slots].float()) * scale
+        if soft_cap:
+            scores = soft_cap * torch.tanh(scores / soft_cap)
+        distance = torch.arange(first, length)[:, None] - seen
+        scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
+        mixed = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values[slots].float())
+        out[begin:end] = mixed.flatten(1)

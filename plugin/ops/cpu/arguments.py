@@ -1,0 +1,89 @@
+"""Turns tensors into the kernels' arguments, refusing any that a kernel would misread.
+
+The results hold bare addresses, so the caller keeps the tensors alive.
+"""
+
+import torch
+from torch import Tensor
+
+from ..linear import CHUNK, PANEL
+from .library import DTYPES, Batch, Cache, Linear, Rows
+
+# The widest vector of keys must not straddle two blocks.
+BLOCK_MULTIPLE = 16
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(f"A CPU kernel was called wrongly: {problem}.")
+
+
+def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], ok: bool) -> None:
+    if not (ok and tensor.is_cpu and tensor.dtype == dtype and tensor.shape == shape):
+        require(
+            False,
+            f"{name} must be {dtype} {list(shape)} on the CPU with contiguous rows, but is "
+            f"{tensor.dtype} {list(tensor.shape)} on {tensor.device} with strides {tensor.stride()}",
+        )
+
+
+def address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    _check(name, tensor, dtype, shape, tensor.is_contiguous())
+    return tensor.data_ptr()
+
+
+def rows(name: str, tensor: Tensor, dtype: torch.dtype, count: int, width: int) -> Rows:
+    require(dtype in DTYPES and dtype.is_floating_point, "use float32, bfloat16 or float16")
+    _check(name, tensor, dtype, (count, width), width > 0 and tensor.stride(-1) == 1)
+    return Rows(tensor.data_ptr(), DTYPES[dtype], count, width, tensor.stride(0))
+
+
+def linear(
+    weights: Tensor,
+    scales: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    inputs: int,
+    outputs: int,
+) -> Linear:
+    panels, chunks = -(-outputs // PANEL), -(-inputs // CHUNK)
+    stored = dtype if scales is None else torch.int8
+    return Linear(
+        address("weights", weights, stored, panels, inputs, PANEL),
+        None if scales is None else address("scales", scales, torch.float32, panels, chunks, PANEL),
+        None if bias is None else address("bias", bias, dtype, outputs),
+        DTYPES[stored],
+        outputs,
+    )
+
+
+def cache(tensor: Tensor, dtype: torch.dtype) -> Cache:
+    blocks, heads, block_size, pair = tensor.shape
+    require(block_size % BLOCK_MULTIPLE == 0, f"the block size must divide by {BLOCK_MULTIPLE}")
+    require(tensor.numel() > 0, "the cache is empty")
+    data = address("a cache block", tensor[0], dtype, heads, block_size, pair // 2 * 2)
+    return Cache(data, blocks, heads, block_size, pair // 2, tensor.stride(0))
+
+
+def batch(query_start_loc: Tensor, seq_lens: Tensor, block_table: Tensor) -> Batch:
+    count, width = block_table.shape
+    _check("block_table", block_table, torch.int32, (count, width), block_table.stride(1) == 1)
+    return Batch(
+        address("query_start_loc", query_start_loc, torch.int32, count + 1),
+        address("seq_lens", seq_lens, torch.int32, count),
+        block_table.data_ptr(),
+        count,
+        width,
+        block_table.stride(0),
+    )
+
+
+def rotary_table(cos_sin: Tensor, dtype: torch.dtype, head_size: int) -> Rows:
+    length, rotary_dim = cos_sin.shape
+    require(rotary_dim % 2 == 0 and rotary_dim <= head_size, "the rotary table does not fit a head")
+    return rows("cos_sin", cos_sin, dtype, length, rotary_dim)
+
+
+def check_query_width(width: int, pages: Cache) -> None:
+    group, rest = divmod(width, pages.num_heads * pages.head_size)
+    require(group > 0 and rest == 0, "the query heads must divide among the cache's heads")

@@ -1,0 +1,100 @@
+"""A stack of Llama decoder layers as one native call."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..linear import Packed
+from . import arguments, library
+from .arguments import address, rows
+
+
+@dataclass(frozen=True)
+class Projection:
+    packed: Packed
+    bias: Tensor | None
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Projection
+    cos_sin: Tensor
+    cache: Tensor
+    scale: float
+    window: int
+    attention_out: Projection
+    mlp_norm: Tensor
+    gate_up: Projection
+    down: Projection
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class PagedBatch:
+    """Where the rows of a pass read and write the cache; see `write_kv` and `paged_attention`."""
+
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+
+
+class Decoder:
+    """Checks its layers once, so that a pass has only its own inputs to check."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers = layers  # The structures below point into these.
+        self.dtype, self.width = layers[0].attention_norm.dtype, len(layers[0].attention_norm)
+        self._structures = (library.DecoderLayer * len(layers))(*map(self._describe, layers))
+
+    def __call__(
+        self, embeddings: Tensor, positions: Tensor, batches: Sequence[PagedBatch]
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the last layer's output and the residual. `batches` has an entry a layer."""
+        count, depth = len(embeddings), len(self.layers)
+        arguments.require(len(batches) == depth, "each layer needs a batch")
+        hidden, residual = embeddings.clone(), torch.zeros_like(embeddings)
+        tables, slots = {}, {}
+        for batch in set(batches):
+            tables[batch] = arguments.batch(
+                batch.query_start_loc, batch.seq_lens, batch.block_table
+            )
+            slots[batch] = address("slot_mapping", batch.slot_mapping, torch.int64, count)
+        library.call(
+            "decoder",
+            rows("embeddings", hidden, self.dtype, count, self.width),
+            rows("embeddings", residual, self.dtype, count, self.width),
+            address("positions", positions, torch.int64, count),
+            self._structures,
+            (ctypes.c_void_p * depth)(*[ctypes.addressof(tables[batch]) for batch in batches]),
+            (ctypes.c_void_p * depth)(*[slots[batch] for batch in batches]),
+            depth,
+        )
+        return hidden, residual
+
+    def _describe(self, layer: Layer) -> library.DecoderLayer:
+        def linear(projection: Projection, inputs: int, outputs: int) -> library.Linear:
+            weights, scales = projection.packed
+            return arguments.linear(weights, scales, projection.bias, self.dtype, inputs, outputs)
+
+        pages = arguments.cache(layer.cache, self.dtype)
+        query_width = layer.qkv.outputs - 2 * pages.num_heads * pages.head_size
+        arguments.check_query_width(query_width, pages)
+        inner = layer.gate_up.outputs // 2
+        return library.DecoderLayer(
+            address("attention_norm", layer.attention_norm, self.dtype, self.width),
+            linear(layer.qkv, self.width, layer.qkv.outputs),
+            arguments.rotary_table(layer.cos_sin, self.dtype, pages.head_size),
+            pages,
+            library.Scoring(layer.scale, 0, layer.window),
+            linear(layer.attention_out, query_width, self.width),
+            address("mlp_norm", layer.mlp_norm, self.dtype, self.width),
+            linear(layer.gate_up, self.width, 2 * inner),
+            linear(layer.down, inner, self.width),
+            layer.epsilon,
+        )

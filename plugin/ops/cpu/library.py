@@ -1,0 +1,117 @@
+"""Loads the build of the C++ kernels that suits this CPU, and mirrors `csrc/cpu/api.h`."""
+
+import ctypes
+import functools
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int64, c_void_p
+from importlib.util import find_spec
+
+import torch
+
+from ... import envs
+
+# In the order of `volley_instruction_level`.
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Rows(Structure):
+    _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "dtype count width stride")
+
+
+class Linear(Structure):
+    _fields_ = _fields(c_void_p, "weights scales bias") + _fields(c_int64, "dtype outputs")
+
+
+class Cache(Structure):
+    _fields_ = _fields(c_void_p, "data") + _fields(
+        c_int64, "num_blocks num_heads block_size head_size block_stride"
+    )
+
+
+class Batch(Structure):
+    _fields_ = _fields(c_void_p, "query_start_loc seq_lens block_table") + _fields(
+        c_int64, "num_reqs table_width table_stride"
+    )
+
+
+class Scoring(Structure):
+    _fields_ = _fields(c_double, "scale soft_cap") + _fields(c_int64, "window")
+
+
+class DecoderLayer(Structure):
+    _fields_ = (
+        ("attention_norm", c_void_p),
+        ("qkv", Linear),
+        ("cos_sin", Rows),
+        ("cache", Cache),
+        ("scoring", Scoring),
+        ("attention_out", Linear),
+        ("mlp_norm", c_void_p),
+        ("gate_up", Linear),
+        ("down", Linear),
+        ("epsilon", c_double),
+    )
+
+
+_ROWS, _CACHE = POINTER(Rows), POINTER(Cache)
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "instruction_level": (c_int64, []),
+    "set_threads": (None, [c_int64]),
+    "linear": (None, [_ROWS, _ROWS, POINTER(Linear)]),
+    "rms_norm": (None, [_ROWS, _ROWS, _ROWS, c_void_p, c_double]),
+    "silu_and_mul": (None, [_ROWS, _ROWS]),
+    "rotary": (c_char_p, [_ROWS, c_void_p, _ROWS, c_int64]),
+    "write_kv": (c_char_p, [_CACHE, _ROWS, _ROWS, c_void_p]),
+    "paged_attention": (c_char_p, [_ROWS, _ROWS, _CACHE, POINTER(Batch), POINTER(Scoring)]),
+    "decoder": (c_char_p, [_ROWS, _ROWS, c_void_p, c_void_p, c_void_p, c_void_p, c_int64]),
+}
+
+
+@functools.cache
+def _load(instruction_set: str) -> ctypes.CDLL:
+    spec = find_spec(f"{__package__}._{instruction_set}")
+    try:
+        if spec is None:
+            raise OSError("they were not built")
+        library = ctypes.CDLL(spec.origin)
+    except OSError as error:
+        raise RuntimeError(
+            f"Volley's {instruction_set} CPU kernels cannot be loaded: {error}. Reinstall "
+            "vllm-volley from source on this machine, with a C++ compiler present."
+        ) from None
+    for name, (returns, takes) in _SIGNATURES.items():
+        function = getattr(library, f"volley_{name}")
+        function.restype, function.argtypes = returns, takes
+    return library
+
+
+def supported() -> tuple[str, ...]:
+    """The instruction sets that this CPU runs, best last."""
+    return INSTRUCTION_SETS[: _load("portable").volley_instruction_level() + 1]
+
+
+def chosen() -> str:
+    wanted, choices = envs.VOLLEY_CPU_ISA.read(), supported()
+    if wanted != "auto" and wanted not in choices:
+        raise ValueError(
+            f"VOLLEY_CPU_ISA is {wanted}, which this CPU cannot run. "
+            f"Set it to one of: auto, {', '.join(choices)}."
+        )
+    return choices[-1] if wanted == "auto" else wanted
+
+
+@functools.cache
+def active() -> ctypes.CDLL:
+    return _load(chosen())
+
+
+def call(name: str, *args: object) -> None:
+    """Runs a kernel on as many threads as torch uses."""
+    library = active()
+    library.volley_set_threads(torch.get_num_threads())
+    if error := getattr(library, f"volley_{name}")(*args):
+        raise IndexError(f"{name}: {error.decode()}.")

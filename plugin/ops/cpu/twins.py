@@ -1,0 +1,92 @@
+"""Each op's call into C++. The reference of the same name documents it."""
+
+import torch
+from torch import Tensor
+
+from . import arguments
+from .arguments import address, require, rows
+from .library import Scoring, call
+
+
+def linear(
+    out: Tensor, x: Tensor, weights: Tensor, scales: Tensor | None, bias: Tensor | None
+) -> None:
+    (count, inputs), outputs = x.shape, out.shape[-1]
+    call(
+        "linear",
+        rows("out", out, x.dtype, count, outputs),
+        rows("x", x, x.dtype, count, inputs),
+        arguments.linear(weights, scales, bias, x.dtype, inputs, outputs),
+    )
+
+
+def rms_norm(
+    out: Tensor, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+) -> None:
+    count, width = x.shape
+    call(
+        "rms_norm",
+        rows("out", out, x.dtype, count, width),
+        rows("x", x, x.dtype, count, width),
+        None if residual is None else rows("residual", residual, x.dtype, count, width),
+        address("weight", weight, x.dtype, width),
+        epsilon,
+    )
+
+
+def silu_and_mul(out: Tensor, x: Tensor) -> None:
+    count, width = out.shape
+    call(
+        "silu_and_mul",
+        rows("out", out, x.dtype, count, width),
+        rows("x", x, x.dtype, count, 2 * width),
+    )
+
+
+def rotary(x: Tensor, positions: Tensor, cos_sin: Tensor, head_size: int) -> None:
+    count, width = x.shape
+    require(head_size > 0 and width % head_size == 0, "x must hold whole heads")
+    call(
+        "rotary",
+        rows("x", x, x.dtype, count, width),
+        address("positions", positions, torch.int64, count),
+        arguments.rotary_table(cos_sin, x.dtype, head_size),
+        head_size,
+    )
+
+
+def write_kv(cache: Tensor, key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
+    pages = arguments.cache(cache, key.dtype)
+    count, width = len(key), pages.num_heads * pages.head_size
+    call(
+        "write_kv",
+        pages,
+        rows("key", key, key.dtype, count, width),
+        rows("value", value, key.dtype, count, width),
+        address("slot_mapping", slot_mapping, torch.int64, count),
+    )
+
+
+def paged_attention(
+    out: Tensor,
+    query: Tensor,
+    cache: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    scale: float,
+    soft_cap: float,
+    window: int,
+) -> None:
+    count, width = query.shape
+    pages = arguments.cache(cache, query.dtype)
+    arguments.check_query_width(width, pages)
+    require(window >= 0, "the window must not be negative")
+    call(
+        "paged_attention",
+        rows("out", out, query.dtype, count, width),
+        rows("query", query, query.dtype, count, width),
+        pages,
+        arguments.batch(query_start_loc, seq_lens, block_table),
+        Scoring(scale, soft_cap, window),
+    )

@@ -1,0 +1,29 @@
+"""Deciding how many drafts to keep."""
+
+import torch
+from torch import Tensor
+
+from .registry import op
+
+
+@op("sampled", "num_sampled")
+def accept_matching(
+    sampled: Tensor, num_sampled: Tensor, samples: Tensor, inputs: Tensor, cu_num_logits: Tensor
+) -> None:
+    """Keeps each request's samples up to and including the first that its draft did not guess.
+
+    Written:
+        sampled: [requests, K + 1], the samples kept and then -1.
+        num_sampled: [requests].
+    Read:
+        samples: [rows], the target's choice at each scored row.
+        inputs: [rows], the token fed to each row, so the draft for row i is inputs[i + 1].
+        cu_num_logits: [requests + 1], where each request's rows start. Each has at least one.
+    """
+    depth = torch.arange(sampled.shape[1], device=sampled.device)
+    last = cu_num_logits[1:, None] - 1
+    rows = torch.minimum(cu_num_logits[:-1, None] + depth, last)
+    chosen = samples[rows]
+    guessed = (rows < last) & (chosen == inputs[torch.minimum(rows + 1, last)])
+    num_sampled.copy_(guessed.cumprod(dim=1).sum(dim=1) + 1)
+    sampled.copy_(torch.where(depth < num_sampled[:, None], chosen, -1))

@@ -1,0 +1,56 @@
+"""Builds the native kernels and maps the `vllm_volley` package onto `plugin/`.
+
+The CPU kernels have a C interface and link neither torch nor Python. Building them needs only a
+compiler, and a wheel works with whichever torch the user's vLLM brought.
+"""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError
+
+# -ffp-contract=off: see `fma` in csrc/cpu/simd.h.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fvisibility=hidden"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+
+def cpu_libraries() -> list[Extension]:
+    """The same sources once for each instruction set; one of them is chosen at run time."""
+    builds: dict[str, list[str]] = {"portable": []}
+    if platform.machine() == "x86_64":
+        builds |= {"avx2": AVX2, "avx512": AVX512}
+    return [
+        Extension(
+            f"vllm_volley.ops.cpu._{name}",
+            sources=sorted(map(str, Path("csrc/cpu").glob("*.cpp"))),
+            depends=sorted(map(str, Path("csrc/cpu").glob("*.h"))),
+            extra_compile_args=FLAGS + flags,
+            extra_link_args=["-fopenmp"],
+            py_limited_api=True,
+        )
+        for name, flags in builds.items()
+    ]
+
+
+class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = None  # The builds share the names of their object files.
+        try:
+            super().build_extensions()
+        except (CCompilerError, ExecError) as error:
+            raise SystemExit(
+                f"{error}\nVolley could not compile its CPU kernels. They need a C++17 compiler "
+                "with OpenMP: install g++ (Debian, Ubuntu) or gcc-c++ (Fedora), or point CXX at one."
+            ) from None
+
+
+setup(
+    package_dir={"vllm_volley": "plugin"},
+    packages=["vllm_volley", *(f"vllm_volley.{name}" for name in find_packages("plugin"))],
+    ext_modules=cpu_libraries(),
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
