@@ -1,2 +1,31 @@
-def register_platform(): return None
-def register(): return None
+"""Volley's two vLLM entry points. Every vLLM process imports this, so it imports nothing heavy."""
+
+
+def register_platform() -> str | None:
+    """Names the platform class that vLLM should use, or leaves the choice to vLLM."""
+    from .backends import selection
+
+    try:
+        return selection.platform_class()
+    except (ValueError, RuntimeError):
+        return None  # vLLM would log this and carry on. `register` raises it again.
+
+
+def register() -> None:
+    """Adds the `volley` method, and whatever the selected backend needs."""
+    from . import envs
+    from .backends import selection
+
+    if envs.VOLLEY_BACKEND.read() == "off":
+        return
+    platform_class = selection.platform_class()
+
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+    register_speculative_method("volley", f"{__name__}.spec_decode.config.VolleyConfig")
+    if platform_class == selection.CPU_PLATFORM:
+        from .backends import cpu
+        from .patch import ledger
+
+        ledger.apply("cpu")
+        cpu.register()

@@ -1,6 +1,7 @@
 """Memory for packed weights."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -18,3 +19,9 @@ def allocate_together(shapes: list[tuple[int, int, int]], dtype: torch.dtype) ->
         region.madvise(mmap.MADV_HUGEPAGE)
     pieces = torch.frombuffer(region, dtype=dtype).split(sizes)
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, the size of many a weight matrix, for itself."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,1 @@
+"""The device layers, and the choice between them."""

@@ -1,0 +1,64 @@
+"""vLLM's Llama, with its decoder layers run by one native call."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.models import llama
+
+from ...host import logger
+from ...ops.cpu.decoder import Decoder, Layer, Projection
+
+
+class LlamaForCausalLM(llama.LlamaForCausalLM):
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Any:
+        batches = get_forward_context().attn_metadata
+        if batches is None or self.decoder is None:
+            return super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
+        if inputs_embeds is None:
+            inputs_embeds = self.embed_input_ids(input_ids)
+        hidden, residual = self.decoder(
+            inputs_embeds, positions, [batches[name] for name in self.attention_names]
+        )
+        return self.model.norm(hidden, residual)[0]
+
+    @functools.cached_property
+    def attention_names(self) -> list[str]:
+        return [layer.self_attn.attn.layer_name for layer in self.model.layers]
+
+    @functools.cached_property
+    def decoder(self) -> Decoder | None:
+        """Made on the first real pass, when the weights are packed and the cache is bound."""
+        rotary = self.model.layers[0].self_attn.rotary_emb
+        if type(rotary).forward_native is not RotaryEmbedding.forward_native:
+            logger.info("%s has no fused kernel, so layers run one by one.", type(rotary).__name__)
+            return None
+        return Decoder([_describe(layer) for layer in self.model.layers])
+
+
+def _describe(layer: llama.LlamaDecoderLayer) -> Layer:
+    def projection(linear: Any) -> Projection:
+        return Projection(linear.quant_method.packed, linear.bias, linear.quant_method.outputs)
+
+    attention = layer.self_attn
+    return Layer(
+        attention_norm=layer.input_layernorm.weight,
+        qkv=projection(attention.qkv_proj),
+        cos_sin=attention.rotary_emb.cos_sin_cache,
+        cache=attention.attn.kv_cache,
+        scale=attention.attn.impl.scale,
+        window=attention.attn.impl.window,
+        attention_out=projection(attention.o_proj),
+        mlp_norm=layer.post_attention_layernorm.weight,
+        gate_up=projection(layer.mlp.gate_up_proj),
+        down=projection(layer.mlp.down_proj),
+        epsilon=layer.input_layernorm.variance_epsilon,
+    )

@@ -1,0 +1,98 @@
+"""The worker: threads, memory and loading."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import psutil
+import torch
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.math_utils import cdiv
+from vllm.utils.torch_utils import available_cpu_count, set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from ...host import logger
+from ...ops import cpu
+from ...spec_decode.proposer import Proposer
+from ..runner import ModelRunner
+from . import layers, limits, memory
+from .linear import pack_model
+
+
+class CpuWorker(Worker):
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        cpu.install()
+        layers.install()
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        # The host has just dropped to one thread, expecting a device to do the work.
+        torch.set_num_threads(1)
+        pack_model(self.get_model(), self.model_config)
+        if (drafter := self.get_draft_model()) is not None:
+            proposer = self.model_runner.speculator
+            int8 = isinstance(proposer, Proposer) and proposer.options.draft_weights == "int8"
+            pack_model(drafter, proposer.draft_model_config, int8=int8)
+        torch.set_num_threads(_thread_count())
+        logger.info(
+            "Volley CPU backend: %s kernels on %d threads.",
+            cpu.library.chosen(),
+            torch.get_num_threads(),
+        )
+
+    def determine_available_memory(self) -> int:
+        available = memory.measure()
+        size = memory.kv_cache_bytes(
+            available,
+            requested=self.cache_config.kv_cache_memory_bytes,
+            utilization=self.cache_config.gpu_memory_utilization,
+            in_use=psutil.Process().memory_info().rss,
+            one_request=self._kv_bytes_for_longest_request(),
+            max_requests=self.scheduler_config.max_num_seqs,
+        )
+        logger.info(
+            "The KV cache takes %.2f GiB of the %.2f GiB free. Set --kv-cache-memory-bytes to "
+            "change that.",
+            size / memory.GIB,
+            available.free / memory.GIB,
+        )
+        return size
+
+    def _kv_bytes_for_longest_request(self) -> int:
+        specs = [layer.spec for layer in self.get_kv_cache_layer_configs().values()]
+        length = self.model_config.max_model_len
+        # The host sets one block aside.
+        return sum(spec.page_size_bytes * (cdiv(length, spec.block_size) + 1) for spec in specs)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        """There is nothing to compile, and packing has touched every weight."""
+        set_random_seed(self.model_config.seed)
+        freeze_gc_heap()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        limits.refuse("reloading weights, which it has packed", "Restart the engine instead")
+
+    def _make_model_runner(self) -> ModelRunner:
+        return ModelRunner(self.vllm_config, self.device)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _validate_triton(self) -> None:
+        """`host_kernels` stands in for Triton."""
+
+
+def _thread_count() -> int:
+    """OMP_NUM_THREADS if set, otherwise one for each core that this process may use."""
+    if (wanted := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(wanted) > 0:
+        return int(wanted)
+    usable = available_cpu_count()
+    return min(usable, psutil.cpu_count(logical=False) or usable)

@@ -1,0 +1,99 @@
+"""Gumbel-max sampling with the host's noise, so that a seed means the same on every device.
+
+The noise for a token comes from MurmurHash3 (x86, 32 bits) of the seed, position and token id.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .twin import Array, replaces
+
+# The host's constants: what it adds to a drafter's positions, and its second hash's seed.
+DRAFT_SALT = 1 << 30
+HIGH_WORD_DOMAIN = 0x9E3779B9
+
+
+def _rotate(x: Array, by: int) -> Array:
+    return x << by | x >> (32 - by)
+
+
+def _hash(domain: int, seed: int, position: int, vocab_size: int) -> Array:
+    prefix = np.array([[word & 0xFFFFFFFF] for word in (seed, seed >> 32, position)], np.uint32)
+    state = np.array([domain], np.uint32)
+    for word in (*prefix, np.arange(vocab_size, dtype=np.uint32)):
+        state = _rotate(state ^ _rotate(word * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64
+    state ^= 16  # The length of the key in bytes.
+    state = (state ^ state >> 16) * 0x85EBCA6B
+    state = (state ^ state >> 13) * 0xC2B2AE35
+    return state ^ state >> 16
+
+
+def _noise(seed: int, position: int, vocab_size: int, double: bool) -> Array:
+    bits = _hash(0, seed, position, vocab_size)
+    if double:
+        high = _hash(HIGH_WORD_DOMAIN, seed, position, vocab_size).astype(np.uint64)
+        uniform = (((high << 32 | bits) >> 11) + 0.5) * 2.0**-53
+        return -np.log(-np.log(np.minimum(uniform, 1 - 2.0**-53)))
+    uniform = (bits.astype(np.float32) + 0.5) * 2.0**-32
+    return -np.log(-np.log1p(-np.minimum(uniform, 1 - 2.0**-24)))
+
+
+@replaces("gpu.sample.gumbel._gumbel_sample_kernel")
+def gumbel_sample(
+    grid: Any,
+    winners: Array,
+    _winners_stride: int,
+    winning_scores: Tensor,
+    _scores_stride: int,
+    logits_cache: Tensor | None,
+    _cache_stride: int,
+    _cache_step_stride: int,
+    _cache_step: Any,
+    _cache_source: Any,
+    _source_stride: int,
+    _cache_rows: Any,
+    logits: Tensor,
+    _logits_stride: int,
+    bias: Tensor | None,
+    _bias_stride: int,
+    states: Array,
+    seeds: Array,
+    positions: Array,
+    temperatures: Tensor,
+    vocab_size: int,
+    IS_DRAFTING: bool,
+    APPLY_TEMPERATURE: bool,
+    USE_FP64: bool,
+    **_: Any,
+) -> None:
+    """The original finds a winner in each block of the vocabulary. Here block 0 holds the row's."""
+    if logits_cache is not None:
+        raise NotImplementedError("Caching draft logits has no twin.")
+    best = winning_scores.numpy()
+    best[:] = -math.inf
+    for row, state in enumerate(states.tolist()):
+        scores = (logits[row] if bias is None else logits[row] + bias[row]).float().numpy()
+        if state >= 0 and (temperature := temperatures.numpy()[state]):
+            if APPLY_TEMPERATURE:
+                scores = scores / temperature
+            position = int(positions[row]) + DRAFT_SALT * IS_DRAFTING
+            scores = scores + _noise(int(seeds[state]), position, vocab_size, USE_FP64)
+        winners[row, 0] = scores.argmax()
+        best[row, 0] = scores[winners[row, 0]]
+
+
+@replaces("gpu.sample.gumbel._gumbel_combine_kernel")
+def gumbel_combine(
+    grid: Any,
+    winners: Array,
+    _winners_stride: int,
+    winning_scores: Tensor,
+    _scores_stride: int,
+    sampled: Array,
+    _num_blocks: int,
+    **_: Any,
+) -> None:
+    sampled[:] = winners[np.arange(len(sampled)), winning_scores.numpy().argmax(axis=1)]

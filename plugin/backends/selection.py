@@ -1,0 +1,105 @@
+"""Chooses the backend from VOLLEY_BACKEND and the devices present."""
+
+import functools
+import os
+from dataclasses import dataclass
+from glob import glob
+from importlib.metadata import entry_points
+
+from .. import envs, host
+
+CPU_PLATFORM = f"{__package__}.cpu.platform.CpuPlatform"
+
+
+@dataclass(frozen=True)
+class Machine:
+    ascend_visible: bool = False
+    cuda_visible: bool = False
+    cuda_usable: bool = False
+    # A device that Volley does not serve, such as "rocm".
+    other_device: str | None = None
+    # Something that will give vLLM its platform whatever Volley answers.
+    rival: str | None = None
+
+
+@functools.cache
+def platform_class() -> str | None:
+    """The platform to register. CUDA has none here: it runs on vLLM's own."""
+    wanted = envs.VOLLEY_BACKEND.read()
+    if wanted == "off":
+        return None
+    host.check_version()
+    return CPU_PLATFORM if choose(wanted, inspect_machine()) == "cpu" else None
+
+
+def choose(wanted: str, machine: Machine) -> str | None:
+    """The backend to run, or None to leave the device to someone else."""
+    if wanted == "auto" and (machine.rival or machine.other_device):
+        return None
+    backend = wanted
+    if wanted == "auto":
+        has_gpu = machine.cuda_usable or machine.cuda_visible
+        backend = "ascend" if machine.ascend_visible else "cuda" if has_gpu else "cpu"
+    if problem := _problem(backend, machine):
+        choices = [name for name in ("ascend", "cuda", "cpu") if not _problem(name, machine)]
+        if machine.rival:
+            choices.append("auto")
+        raise RuntimeError(
+            f"VOLLEY_BACKEND={wanted} cannot start: {problem}. "
+            f"On this machine, set VOLLEY_BACKEND to one of: {', '.join([*choices, 'off'])}."
+        )
+    return backend
+
+
+def _problem(backend: str, machine: Machine) -> str | None:
+    if machine.rival:
+        return f"{machine.rival} has claimed vLLM's platform"
+    if backend == "ascend":
+        if machine.ascend_visible:
+            return "an Ascend NPU is present, but this release has no backend for it"
+        return "no Ascend NPU was found"
+    if backend == "cuda" and not machine.cuda_usable:
+        if machine.cuda_visible:
+            return "an NVIDIA GPU is present, but vLLM cannot use it (check nvidia-smi)"
+        return "no NVIDIA GPU was found"
+    return None
+
+
+def inspect_machine() -> Machine:
+    from vllm.platforms import builtin_platform_plugins
+
+    def detected(name: str) -> bool:
+        try:
+            return builtin_platform_plugins[name]() is not None
+        except Exception:  # vLLM too takes a failed probe to mean that the device is absent.
+            return False
+
+    return Machine(
+        ascend_visible=_visible("/dev/davinci[0-9]*", "ASCEND_RT_VISIBLE_DEVICES"),
+        cuda_visible=_visible("/dev/nvidia[0-9]*", "CUDA_VISIBLE_DEVICES"),
+        cuda_usable=detected("cuda"),
+        other_device=next(filter(detected, ("rocm", "tpu", "xpu")), None),
+        rival=_rival(),
+    )
+
+
+def _visible(device_files: str, variable: str) -> bool:
+    return bool(glob(device_files)) and os.environ.get(variable) not in ("", "-1")
+
+
+def _rival() -> str | None:
+    import vllm.envs
+    from vllm.plugins import PLATFORM_PLUGINS_GROUP
+
+    if vllm.envs.VLLM_TARGET_DEVICE == "cpu":
+        return "VLLM_TARGET_DEVICE=cpu"
+    allowed = vllm.envs.VLLM_PLUGINS
+    for plugin in entry_points(group=PLATFORM_PLUGINS_GROUP):
+        if plugin.name == "volley" or (allowed is not None and plugin.name not in allowed):
+            continue
+        try:
+            if plugin.load()() is not None:
+                return f"the '{plugin.name}' plugin"
+        except Exception:  # vLLM reports and skips a broken plugin.
+            continue
+    return None

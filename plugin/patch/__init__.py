@@ -1,0 +1,1 @@
+"""Changes to vLLM for which it has no hook. One file each, applied by `ledger`."""

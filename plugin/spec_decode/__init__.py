@@ -1,0 +1,1 @@
+"""Speculative decoding. Nothing here asks which device it is on."""

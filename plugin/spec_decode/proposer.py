@@ -1,0 +1,202 @@
+"""The draft step, in the worker.
+
+The first pass feeds the drafter the tokens that the target just kept, then the newest token, then
+masks. A parallel drafter is done after it. A sequential one goes on, a token a pass.
+
+Whatever a pass writes to the KV cache beyond the kept tokens is scratch. The next step's first
+pass starts there and overwrites it, before it can be read as context or found by a prefix hit.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
+
+from .. import ops
+from ..host import logger
+from . import drafters
+from .config import Options
+
+
+class DraftPass(NamedTuple):
+    """What one pass is fed. Each field has an entry a request; see `ops.lay_out_draft`."""
+
+    # These two are on the host, so that sizing the pass needs no wait for the device.
+    num_rows: np.ndarray
+    max_seq_lens: np.ndarray
+    first_positions: Tensor
+    num_kept: Tensor
+    next_tokens: Tensor
+
+
+class Proposer(StandaloneARSpeculator):
+    """Takes loading and buffers from the host's draft-model speculator, and replaces its step."""
+
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        self.drafter = drafters.recognise(self.draft_model_config.hf_config)
+        self.options = Options.parse(self.speculative_config.speculator_options)
+        logger.info(
+            "Volley drafts %d tokens a step with a %s drafter, %s weights and %s acceptance.",
+            self.num_speculative_steps,
+            self.drafter.name,
+            self.options.draft_weights,
+            self.options.acceptance,
+        )
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        """Draft passes run outside graphs."""
+
+    def capture(self) -> None:
+        """Draft passes run outside graphs."""
+
+    def block_sizes(self) -> dict[int, int]:
+        """The block size of each KV cache group that holds draft layers, by the group's id."""
+        return {
+            group.kv_cache_group_id: group.kv_cache_spec.block_size
+            for groups in self.attn_groups
+            for group in groups
+        }
+
+    @torch.inference_mode()
+    def propose(
+        self,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, Any],
+        slot_mappings: dict[str, Tensor],
+        last_hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+        num_sampled: Tensor,
+        num_rejected: Tensor,
+        last_sampled: Tensor,
+        next_prefill_tokens: Tensor,
+        temperature: Tensor,
+        seeds: Tensor,
+        dp_sync_state: Any = None,
+        dummy_run: bool = False,
+        skip_attn_for_dummy_run: bool = False,
+        mm_inputs: Any = None,
+        is_profile: bool = False,
+        num_speculative_tokens: int | None = None,
+    ) -> Tensor:
+        """Returns [requests, K]. The host blanks the columns past `num_speculative_tokens`."""
+        batch, states = input_batch, input_batch.idx_mapping
+        drafts = self.draft_tokens[: batch.num_reqs]
+        wanted = drafts.shape[1] if num_speculative_tokens is None else num_speculative_tokens
+        per_pass = self.drafter.drafts_per_pass(wanted) if wanted else 0
+        if dummy_run and skip_attn_for_dummy_run:  # The host is measuring memory; no cache exists.
+            hidden = self._run_model(batch.input_ids, batch.positions, None, None, None)
+            self.model.compute_logits(hidden[: batch.num_reqs * per_pass])
+            return drafts
+
+        newest = torch.where(
+            num_sampled > 0, last_sampled[states, 0], next_prefill_tokens[0, states]
+        )
+        inputs = self._first_pass(batch, newest, num_rejected, per_pass)
+        if not wanted:  # Only keep the drafter's cache in step.
+            self._forward(batch, inputs, 0)
+            return drafts
+
+        for done in range(0, wanted, per_pass):
+            hidden, positions = self._forward(batch, inputs, per_pass)
+            tokens = self._sample(hidden, positions, states, temperature, seeds)
+            drafts[:, done : done + per_pass] = tokens
+            if done + per_pass < wanted:
+                inputs = self._next_pass(inputs, tokens[:, -1], positions[:, -1])
+        return drafts
+
+    def _first_pass(
+        self, batch: InputBatch, newest: Tensor, num_rejected: Tensor, per_pass: int
+    ) -> DraftPass:
+        """A rejected draft keeps its row, as a spare mask, so that the host can count the rows."""
+        starts = batch.query_start_loc[: batch.num_reqs + 1]
+        seq_lens = batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs]
+        extra = np.clip(self.max_model_len - seq_lens, 0, per_pass)
+        return DraftPass(
+            num_rows=np.diff(batch.query_start_loc_np[: batch.num_reqs + 1]) + extra,
+            max_seq_lens=seq_lens + extra,
+            first_positions=batch.positions[starts[:-1]],
+            num_kept=starts.diff() - num_rejected,
+            next_tokens=newest,
+        )
+
+    def _next_pass(self, last: DraftPass, tokens: Tensor, positions: Tensor) -> DraftPass:
+        """At the end of the context it stays in place: the scheduler drops those drafts."""
+        return DraftPass(
+            num_rows=np.ones_like(last.num_rows),
+            max_seq_lens=np.minimum(last.max_seq_lens + 1, self.max_model_len),
+            first_positions=(positions + 1).clamp(max=self.max_model_len - 1),
+            num_kept=torch.zeros_like(last.num_kept),
+            next_tokens=tokens,
+        )
+
+    def _forward(
+        self, batch: InputBatch, inputs: DraftPass, num_drafts: int
+    ) -> tuple[Tensor, Tensor]:
+        """One layout, one attention update and one pass of the model.
+
+        Returns the hidden states and positions of the drafting rows, [requests, num_drafts, ...].
+        """
+        num_reqs = batch.num_reqs
+        starts = np.append(0, inputs.num_rows.cumsum()).astype(np.int32)
+        num_rows = int(starts[-1])
+        query_start_loc = self.input_buffers.query_start_loc[: num_reqs + 1]
+        async_tensor_h2d(starts, out=query_start_loc)
+        input_ids, positions = self.expanded_input_ids[:num_rows], self.expanded_positions[:num_rows]
+        slot_mappings = self.expanded_slot_mappings[:, :num_rows]
+        sample_indices = positions.new_empty(num_reqs, num_drafts)
+        for group_id, block_size in self.block_sizes().items():
+            ops.lay_out_draft(
+                input_ids,
+                positions,
+                slot_mappings[group_id],
+                self.input_buffers.seq_lens[:num_reqs],
+                sample_indices,
+                query_start_loc,
+                inputs.first_positions,
+                batch.input_ids,
+                batch.query_start_loc[:num_reqs],
+                inputs.num_kept,
+                inputs.next_tokens,
+                self.drafter.mask_token_id,
+                self.block_tables.input_block_tables[group_id],
+                block_size,
+            )
+        attn_metadata = self._build_attn_metadata(
+            num_reqs,
+            BatchExecutionDescriptor(CUDAGraphMode.NONE, num_rows, num_reqs),
+            starts,
+            torch.from_numpy(inputs.max_seq_lens),
+            step=0,
+            slot_mappings=slot_mappings,
+        )
+        slots_by_layer = build_slot_mappings_by_layer(slot_mappings, self.kv_cache_config)
+        hidden = self._run_model(input_ids, positions, attn_metadata, slots_by_layer, None)
+        return hidden[sample_indices], positions[sample_indices]
+
+    def _sample(
+        self, hidden: Tensor, positions: Tensor, states: Tensor, temperature: Tensor, seeds: Tensor
+    ) -> Tensor:
+        logits = self.model.compute_logits(hidden.flatten(0, 1))
+        if self.options.acceptance != "exact":  # The host's rule takes each draft as certain.
+            return greedy_argmax(logits).view_as(positions)
+        # With the noise that the target will draw at these positions, the two agree far more often.
+        return gumbel_sample(
+            logits,
+            states[:, None].expand_as(positions).flatten(),
+            temperature,
+            seeds,
+            positions.flatten(),
+            apply_temperature=True,
+            is_drafting=False,
+            use_fp64=self.use_fp64_gumbel,
+        ).view_as(positions)
