@@ -151,7 +151,10 @@ class Proposer(StandaloneARSpeculator):
         num_rows = int(starts[-1])
         query_start_loc = self.input_buffers.query_start_loc[: num_reqs + 1]
         async_tensor_h2d(starts, out=query_start_loc)
-        input_ids, positions = self.expanded_input_ids[:num_rows], self.expanded_positions[:num_rows]
+        input_ids, positions = (
+            self.expanded_input_ids[:num_rows],
+            self.expanded_positions[:num_rows],
+        )
         slot_mappings = self.expanded_slot_mappings[:, :num_rows]
         sample_indices = positions.new_empty(num_reqs, num_drafts)
         for group_id, block_size in self.block_sizes().items():

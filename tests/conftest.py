@@ -1,0 +1,6 @@
+import os
+
+# Without these, vLLM probes an outside address and reports usage.
+os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+os.environ["VOLLEY_BACKEND"] = "cpu"

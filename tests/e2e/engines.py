@@ -1,0 +1,69 @@
+"""Starting engines, and reading what they did."""
+
+import contextlib
+import random
+
+from vllm import LLM, SamplingParams, TokensPrompt
+
+from tests.models import TINY_VOCAB
+
+# Steps this small split most prompts into chunks, and mix them with decoding requests.
+SMALL = {
+    "dtype": "float32",
+    "max_model_len": 256,
+    "max_num_batched_tokens": 64,
+    "max_num_seqs": 6,
+    "disable_log_stats": False,
+    "worker_extension_cls": "tests.e2e.spy.DraftSpy",
+}
+# On both sides of the edges of 16-token blocks.
+PROMPT_LENGTHS = (1, 2, 15, 16, 17, 31, 33, 70, 130)
+
+
+@contextlib.contextmanager
+def engine(model, **arguments):
+    llm = LLM(model, **SMALL | arguments)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def tiny_engine(model, **arguments):
+    return engine(model, skip_tokenizer_init=True, **arguments)
+
+
+def volley(drafter, num_drafts=4, **options):
+    return {
+        "method": "volley",
+        "model": drafter,
+        "num_speculative_tokens": num_drafts,
+        "speculator_options": options,
+    }
+
+
+def tiny_prompts(lengths=PROMPT_LENGTHS, seed=0):
+    rng = random.Random(seed)
+    return [rng.choices(range(TINY_VOCAB), k=length) for length in lengths]
+
+
+def greedy(count, **settings):
+    return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **settings)
+
+
+def generate(llm, prompts, params):
+    prompts = [TokensPrompt(prompt_token_ids=prompt) for prompt in prompts]
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def tokens_of(results):
+    return [list(output.token_ids) for result in results for output in result.outputs]
+
+
+def counter(llm, name):
+    return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
+
+
+def acceptance(llm):
+    accepted = counter(llm, "spec_decode_num_accepted_tokens")
+    return accepted / counter(llm, "spec_decode_num_draft_tokens")

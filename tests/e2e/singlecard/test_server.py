@@ -1,0 +1,140 @@
+"""A real `vllm serve`, through the OpenAI client."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.models import SMOLLM
+
+VLLM = Path(sys.executable).with_name("vllm")
+QUESTION = [{"role": "user", "content": "What is the capital of France? Describe it."}]
+
+
+def fetch(url):
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=9).read()
+
+
+@pytest.fixture(scope="module")
+def url():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    spec = json.dumps({"method": "volley", "model": SMOLLM})
+    address = ["--host", "127.0.0.1", "--port", str(port)]
+    server = subprocess.Popen(
+        [VLLM, "serve", SMOLLM, *address, "--max-num-seqs", "4", "--speculative-config", spec],
+        # With this variable empty the host takes Triton to be usable, as it does beside a GPU.
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        start_new_session=True,
+    )
+    try:
+        while True:
+            assert server.poll() is None, "the server exited"
+            with contextlib.suppress(OSError):
+                fetch(f"http://127.0.0.1:{port}/health")
+                break
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(30)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def chat(url):
+    def chat(messages=QUESTION, **settings):
+        settings = {"temperature": 0, "max_tokens": 40} | settings
+        return client.chat.completions.create(model=SMOLLM, messages=messages, **settings)
+
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
+        yield chat
+
+
+def text_of(reply):
+    return reply.choices[0].message.content
+
+
+def test_a_client_streams_an_answer_made_with_speculation(chat, url):
+    pieces = [piece for chunk in chat(stream=True) if (piece := chunk.choices[0].delta.content)]
+    assert len(pieces) > 1
+    assert "Paris" in "".join(pieces)
+    assert "".join(pieces) == text_of(chat())
+    metrics = fetch(f"{url}/metrics").decode()
+    assert float(
+        re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* (.+)", metrics, re.M)[1]
+    )
+
+
+def test_concurrent_clients_get_what_they_would_get_alone(chat):
+    def ask(seed):
+        return text_of(chat(temperature=0.9, top_p=0.9, seed=seed, extra_body={"top_k": 20}))
+
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(ask, range(6)))
+    assert len(set(together)) > 1
+    assert together == [ask(seed) for seed in range(6)]
+
+
+def test_structured_output_is_valid(chat):
+    schema = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Paris", "Rome"]}, "large": {"type": "boolean"}},
+        "required": ["city", "large"],
+        "additionalProperties": False,
+    }
+    response_format = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
+    assert json.loads(text_of(chat(response_format=response_format))).keys() == {"city", "large"}
+
+
+def test_a_bad_word_is_kept_out_of_drafts_too(chat):
+    assert "Paris" not in text_of(chat(extra_body={"bad_words": ["Paris"]}))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"messages": [{"role": "user", "content": "word " * 9000}]},
+        {"logit_bias": {"99999": 1}},
+        {"extra_body": {"allowed_token_ids": [99999]}},
+    ],
+    ids=["too long", "bias out of range", "allowed token out of range"],
+)
+def test_a_bad_request_is_refused_and_the_server_carries_on(settings, chat):
+    with pytest.raises(openai.BadRequestError):
+        chat(**settings)
+    assert "Paris" in text_of(chat())
+
+
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [
+        ("gpu", "VOLLEY_BACKEND='gpu' is not a known value.*auto, ascend, cuda, cpu, off"),
+        ("ascend", "VOLLEY_BACKEND=ascend cannot start.*cpu, off"),
+    ],
+)
+def test_a_wrong_backend_stops_start_up_with_one_message(backend, message):
+    result = subprocess.run(
+        [VLLM, "serve", SMOLLM, "--host", "127.0.0.1"],
+        env=os.environ | {"VOLLEY_BACKEND": backend},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode != 0
+    assert len(re.findall(message, result.stdout + result.stderr)) == 1
+    assert re.search(message, result.stderr.splitlines()[-1])

@@ -1,0 +1,95 @@
+"""`pip install`, away from the checkout, into an environment that has vLLM already."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from tests.e2e import oracle
+from tests.models import make_tiny
+
+SERVE = """
+import sys, vllm_volley
+from vllm import LLM, SamplingParams
+assert vllm_volley.__file__.startswith(sys.prefix)
+spec = {"method": "volley", "model": sys.argv[1]}
+llm = LLM(sys.argv[1], skip_tokenizer_init=True, dtype="float32", speculative_config=spec)
+(result,) = llm.generate({"prompt_token_ids": [1, 2]}, SamplingParams(temperature=0, max_tokens=9))
+print("tokens", list(result.outputs[0].token_ids))
+"""
+
+WHEN_OFF = """
+import sys
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
+load_general_plugins()
+assert "vllm_volley" in sys.modules
+assert "vllm_volley.patch" not in sys.modules
+assert not current_platform.is_out_of_tree()
+assert not registered_speculative_methods()
+"""
+
+
+def run(*command, cwd, **variables):
+    # No variable of Volley's is set unless a test sets it.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("VOLLEY_")}
+    return subprocess.run(
+        command, cwd=cwd, env=env | variables, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+@pytest.fixture
+def source(tmp_path, pytestconfig):
+    """The project as a fresh clone would have it."""
+    ignored = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
+    return shutil.copytree(pytestconfig.rootpath, tmp_path / "source", ignore=ignored)
+
+
+def wheel(source):
+    run(sys.executable, "-m", "build", cwd=source)  # It builds the wheel from the sdist.
+    return next(source.glob("dist/*.whl"))
+
+
+def git_url(source):
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
+        run(*git, *command, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_install_adds_only_volley_and_serves_with_speculation(package, source, tmp_path):
+    home = tmp_path / "env"
+    venv.create(home, with_pip=True)
+    python, site = home / "bin/python", next(home.glob("lib/python*/site-packages"))
+    (site / "host.pth").write_text(sysconfig.get_path("purelib"))
+    before = set(os.listdir(site))
+
+    run(python, "-m", "pip", "install", "--force-reinstall", package(source), cwd=home)
+    shutil.rmtree(source)
+
+    assert {name.split("-")[0] for name in set(os.listdir(site)) ^ before} == {"vllm_volley"}
+    model = make_tiny(tmp_path / "model")
+    output = run(python, "-c", SERVE, model, cwd=home)
+    assert f"tokens {oracle.greedy_tokens(model, [1, 2], 9)}" in output
+
+
+def test_a_missing_compiler_is_named(source):
+    result = subprocess.run(
+        [sys.executable, "setup.py", "build_ext"],
+        cwd=source,
+        env=os.environ | {"CC": "absent-cc", "CXX": "absent-c++"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode != 0
+    assert "install g++" in result.stderr.splitlines()[-1]
+
+
+def test_off_leaves_vllm_as_it_was(tmp_path):
+    run(sys.executable, "-c", WHEN_OFF, cwd=tmp_path, VOLLEY_BACKEND="off")

@@ -1,0 +1,38 @@
+"""Checkpoints for tests: the real ones by name, and tiny ones made on the spot."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+
+TINY_VOCAB = 40
+TINY = {
+    "vocab_size": TINY_VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 136,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def make_tiny(folder, model_type="llama", noise=0.0, **config):
+    """Saves a random model and returns its path. With noise, it is the same model, perturbed."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim == 1:  # Norms start at one and biases at zero, which would hide faults.
+                weight += 0.1 * torch.randn_like(weight)
+            elif "layers" in name:
+                weight += noise * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return str(folder)

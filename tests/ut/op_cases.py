@@ -1,0 +1,145 @@
+"""The one list of cases that every twin of an op must pass."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from vllm_volley import ops
+from vllm_volley.ops.linear import pack, packed_shape
+from vllm_volley.ops.registry import Op
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Case(NamedTuple):
+    op: Op
+    make_arguments: Callable[[], dict]
+
+    def __str__(self):
+        settings = "-".join(map(str, self.make_arguments.args))
+        return f"{self.op.name}-{settings}".replace("torch.", "").replace(" ", "")
+
+
+def randn(dtype, *shape):
+    return torch.randn(shape).to(dtype)
+
+
+def strided(dtype, rows, width):
+    """Rows that are a slice of wider ones, as q, k and v are."""
+    return randn(dtype, rows, width + 7)[:, 3 : 3 + width]
+
+
+def packed(dtype, outputs, inputs, int8=False):
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    return pack(weight, torch.empty(packed_shape(weight), dtype=torch.int8 if int8 else dtype))
+
+
+def linear(dtype, int8, rows, inputs, outputs):
+    weights, scales = packed(dtype, outputs, inputs, int8)
+    return {
+        "out": randn(dtype, rows, outputs),
+        "x": strided(dtype, rows, inputs),
+        "weights": weights,
+        "scales": scales,
+        "bias": randn(dtype, outputs) if rows % 2 else None,
+    }
+
+
+def rms_norm(dtype, rows, width, with_residual):
+    return {
+        "out": randn(dtype, rows, width),
+        "x": strided(dtype, rows, width),
+        "residual": randn(dtype, rows, width) if with_residual else None,
+        "weight": randn(dtype, width),
+        "epsilon": 0.01,
+    }
+
+
+def silu_and_mul(dtype, rows, width):
+    x = strided(dtype, rows, 2 * width).mul_(4)
+    x[0, :5] = torch.tensor([-200, -20, 0, 200, torch.nan])
+    return {"out": randn(dtype, rows, width), "x": x}
+
+
+def rotary(dtype, rows, heads, head_size, rotary_dim):
+    angles = torch.rand(50, rotary_dim // 2) * 6
+    return {
+        "x": randn(dtype, rows, heads * head_size),
+        "positions": torch.randint(50, (rows,)),
+        "cos_sin": torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype),
+        "head_size": head_size,
+    }
+
+
+def write_kv(dtype, rows, heads, head_size, block_size):
+    slots = torch.randperm(9 * block_size)[:rows]
+    slots[1::4] = -1
+    return {
+        "cache": randn(dtype, 9, heads, block_size, 2 * head_size),
+        "key": strided(dtype, rows, heads * head_size),
+        "value": strided(dtype, rows, heads * head_size),
+        "slot_mapping": slots,
+    }
+
+
+# (rows, length): a prefill, a chunk, decodes at a block's edges, verifications and an empty request.
+MIXED_BATCH = ((37, 37), (20, 150), (1, 1), (1, 16), (1, 17), (0, 0), (6, 67), (9, 130))
+
+
+def paged_attention(dtype, heads, kv_heads, head_size, block_size, window, soft_cap):
+    rows, lengths = torch.tensor(MIXED_BATCH, dtype=torch.int32).T
+    width = -(-int(lengths.max()) // block_size)
+    table = torch.randperm(len(rows) * width, dtype=torch.int32).view(len(rows), width)
+    # Every other block, as when layers are interleaved. Unwritten slots are NaN, so a read shows.
+    cache = torch.full((table.numel(), 2, kv_heads, block_size, 2 * head_size), torch.nan)
+    cache = cache.to(dtype)[:, 0]
+    for blocks, length in zip(table, lengths.tolist(), strict=True):
+        at = torch.arange(length)
+        key, value = randn(dtype, 2, length, kv_heads * head_size)
+        ops.write_kv.reference(
+            cache, key, value, blocks[at // block_size] * block_size + at % block_size
+        )
+    return {
+        "out": randn(dtype, int(rows.sum()), heads * head_size),
+        "query": strided(dtype, int(rows.sum()), heads * head_size),
+        "cache": cache,
+        "query_start_loc": torch.tensor([0, *rows.cumsum(0)], dtype=torch.int32),
+        "seq_lens": lengths.contiguous(),
+        "block_table": table,
+        "scale": 2 / head_size**0.5,
+        "soft_cap": soft_cap,
+        "window": window,
+    }
+
+
+LINEAR_SHAPES = [(rows, 200, 130) for rows in (1, 2, 3, 4, 5, 6, 7, 13, 32, 49, 101)]
+SETTINGS = {
+    linear: [
+        (int8, *shape)
+        for int8 in (False, True)
+        for shape in [*LINEAR_SHAPES, (0, 8, 8), (1, 1, 1), (6, 2048, 1024), (2, 128, 64)]
+    ],
+    rms_norm: list(itertools.product((1, 70), (5, 576), (False, True))),
+    silu_and_mul: [(1, 5), (3, 64), (40, 1000)],
+    rotary: [(1, 3, 64, 64), (5, 2, 24, 24), (4, 2, 80, 20), (200, 4, 64, 64)],
+    write_kv: [(1, 1, 8, 16), (60, 3, 64, 16), (33, 2, 24, 48)],
+    paged_attention: [
+        (4, 4, 64, 16, 0, 0.0),
+        (9, 3, 64, 16, 0, 0.0),
+        (8, 1, 128, 128, 0, 0.0),
+        (4, 2, 80, 48, 0, 0.0),
+        (2, 2, 10, 16, 1, 0.0),
+        (4, 2, 64, 16, 21, 0.0),
+        (4, 2, 32, 32, 100, 3.0),
+    ],
+}
+
+CASES = [
+    Case(getattr(ops, make.__name__), partial(make, dtype, *setting))
+    for make, settings in SETTINGS.items()
+    for dtype in FLOATS
+    for setting in settings
+]

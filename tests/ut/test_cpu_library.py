@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from tests.ut import op_cases
+from vllm_volley import ops
+from vllm_volley.ops import cpu
+from vllm_volley.ops.cpu import library
+
+F32 = torch.float32
+VALID = {
+    ops.linear: lambda: op_cases.linear(F32, True, 3, 200, 130),
+    ops.rms_norm: lambda: op_cases.rms_norm(F32, 3, 8, True),
+    ops.rotary: lambda: op_cases.rotary(F32, 3, 2, 8, 8),
+    ops.write_kv: lambda: op_cases.write_kv(F32, 3, 2, 8, 16),
+    ops.paged_attention: lambda: op_cases.paged_attention(F32, 4, 2, 8, 16, 0, 0.0),
+}
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "spoil", "message"),
+    [
+        (ops.linear, "x", lambda x: x[:, :100], "weights must be"),
+        (ops.linear, "x", lambda x: x.T.contiguous().T, "contiguous rows"),
+        (ops.linear, "out", lambda out: out[:2], "out must be"),
+        (ops.linear, "scales", lambda _: None, "weights must be"),
+        (ops.linear, "bias", lambda bias: bias.half(), "bias must be"),
+        (ops.rms_norm, "x", lambda x: x.double(), "float32, bfloat16 or float16"),
+        (ops.rotary, "positions", lambda positions: positions + 50, "outside the rotary table"),
+        (ops.rotary, "positions", lambda positions: positions.int(), "positions must be"),
+        (ops.rotary, "head_size", lambda _: 4, "does not fit a head"),
+        (ops.write_kv, "slot_mapping", lambda slots: slots + 999, "outside the cache"),
+        (ops.write_kv, "cache", lambda cache: cache[:, :, :8], "must divide by 16"),
+        (ops.paged_attention, "block_table", lambda table: table + 999, "outside the cache"),
+        (ops.paged_attention, "block_table", lambda table: table - 999, "outside the cache"),
+        (ops.paged_attention, "block_table", lambda table: table[:, :2], "longer than its block"),
+        (ops.paged_attention, "seq_lens", lambda lens: lens - 1, "shorter than its query"),
+        (ops.paged_attention, "query_start_loc", lambda starts: starts + 1, "outside the queries"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_anything_is_written(op, name, spoil, message):
+    cpu.install()
+    arguments = VALID[op]()
+    arguments[name] = spoil(arguments[name])
+    before = arguments[op.writes[0]].clone()
+    with pytest.raises((ValueError, IndexError), match=message):
+        op(**arguments)
+    assert torch.equal(arguments[op.writes[0]], before)
+
+
+def test_the_best_instruction_set_is_the_one_torch_finds(monkeypatch):
+    monkeypatch.delenv("VOLLEY_CPU_ISA", raising=False)
+    expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
+    assert library.chosen() == (expected or "portable")
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(library, "supported", lambda: ("portable", "avx2"))
+    monkeypatch.setenv("VOLLEY_CPU_ISA", "avx512")
+    with pytest.raises(ValueError, match=r"cannot run.*auto, portable, avx2"):
+        library.chosen()
+
+
+def test_missing_kernels_are_reported_with_the_fix():
+    with pytest.raises(RuntimeError, match=r"not built.*Reinstall"):
+        library._load("absent")

@@ -1,0 +1,90 @@
+"""The two speculation ops, against loops over requests."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from vllm_volley import ops
+
+MASK = 999
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def starts_of(lists):
+    return [0, *itertools.accumulate(map(len, lists))]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_layout_is_kept_tokens_then_the_next_token_then_masks(seed):
+    rng = random.Random(seed)
+    num_reqs, num_drafts, block_size = rng.randint(1, 5), rng.randint(0, 4), rng.choice([4, 16, 48])
+    table = [rng.sample(range(500), 20) for _ in range(num_reqs)]
+    sources = [rng.choices(range(100), k=rng.randint(1, 9)) for _ in table]
+    kept = [rng.randint(0, len(source)) for source in sources]
+    firsts = [rng.randrange(60) for _ in table]
+    nexts = [100 + request for request in range(num_reqs)]
+    rows = [
+        [*source[:count], token, *[MASK] * 20][: len(source) + rng.randint(0, num_drafts)]
+        for source, count, token in zip(sources, kept, nexts, strict=True)
+    ]
+    starts = starts_of(rows)
+    input_ids, seq_lens = int32([0] * starts[-1]), int32([0] * num_reqs)
+    positions, slots = torch.zeros(2, starts[-1], dtype=torch.int64)
+    sample_indices = torch.zeros(num_reqs, num_drafts, dtype=torch.int64)
+
+    ops.lay_out_draft(
+        input_ids,
+        positions,
+        slots,
+        seq_lens,
+        sample_indices,
+        int32(starts),
+        torch.tensor(firsts),
+        int32(list(itertools.chain(*sources))),
+        int32(starts_of(sources)[:-1]),
+        int32(kept),
+        torch.tensor(nexts),
+        MASK,
+        int32(table),
+        block_size,
+    )
+
+    for i, (begin, end) in enumerate(itertools.pairwise(starts)):
+        places = range(firsts[i], firsts[i] + end - begin)
+        assert input_ids[begin:end].tolist() == rows[i]
+        assert positions[begin:end].tolist() == list(places)
+        assert slots[begin:end].tolist() == [
+            table[i][place // block_size] * block_size + place % block_size for place in places
+        ]
+        assert seq_lens[i] == places.stop
+        assert sample_indices[i].tolist() == [
+            min(begin + kept[i] + depth, end - 1) for depth in range(num_drafts)
+        ]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_samples_are_kept_through_the_first_wrong_draft(seed):
+    rng = random.Random(seed)
+    samples = [rng.choices([0, 1], [5, 1], k=rng.randint(1, 5)) for _ in range(8)]
+    inputs = [rng.choices([0, 1, -1], [9, 1, 1], k=len(row)) for row in samples]
+    sampled, num_sampled = torch.zeros(8, 5, dtype=torch.int64), int32([0] * 8)
+
+    ops.accept_matching(
+        sampled,
+        num_sampled,
+        torch.tensor(list(itertools.chain(*samples))),
+        int32(list(itertools.chain(*inputs))),
+        int32(starts_of(samples)),
+    )
+
+    for i, (chosen, (_, *drafts)) in enumerate(zip(samples, inputs, strict=True)):
+        count = 1
+        while count <= len(drafts) and drafts[count - 1] == chosen[count - 1]:
+            count += 1
+        assert num_sampled[i] == count
+        assert sampled[i].tolist() == chosen[:count] + [-1] * (5 - count)

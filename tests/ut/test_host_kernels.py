@@ -1,0 +1,54 @@
+"""Each twin against the kernel it replaces, which runs in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+
+from tests.ut import host_kernel_cases as cases
+from vllm_volley.backends.host_kernels.twin import TWINS
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory, pytestconfig):
+    path = tmp_path_factory.mktemp("host_kernels") / "originals.pt"
+    subprocess.run(
+        [sys.executable, "-m", cases.__name__, path],
+        cwd=pytestconfig.rootpath,
+        env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+        check=True,
+    )
+    return torch.load(path)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _twins_installed():
+    load_general_plugins()
+    current_platform.register_triton_kernel_overrides()
+
+
+@pytest.mark.parametrize("seed", cases.SEEDS)
+@pytest.mark.parametrize("name", cases.CASES)
+def test_twins_give_what_the_originals_give(name, seed, originals):
+    torch.testing.assert_close(cases.run(name, seed), originals[name, seed], atol=1e-5, rtol=1e-5)
+
+
+def test_the_cases_launch_every_twin(monkeypatch):
+    launched = set()
+
+    def recording(kernel, function):
+        def launch(*args, **constants):
+            launched.add(kernel)
+            function(*args, **constants)
+
+        return launch
+
+    for kernel, twin in TWINS.items():
+        monkeypatch.setattr(twin, "function", recording(kernel, twin.function))
+    for name in cases.CASES:
+        cases.run(name, 0)
+    assert launched == set(TWINS)

@@ -1,0 +1,100 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.ut import op_cases
+from vllm_volley import ops
+from vllm_volley.ops.linear import pack, packed_shape, unpack
+
+GUARD = 256
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
+
+
+def guarded(tensor):
+    """A copy of the tensor in the middle of a larger buffer, and that buffer."""
+    buffer = torch.full((tensor.numel() + 2 * GUARD,), 123, dtype=tensor.dtype)
+    return buffer[GUARD:-GUARD].view(tensor.shape).copy_(tensor), buffer
+
+
+@pytest.mark.parametrize("case", op_cases.CASES, ids=str)
+def test_cpu_twin_matches_the_reference_and_writes_nothing_else(case, instruction_set):
+    torch.manual_seed(0)
+    expected = case.make_arguments()
+    actual, buffers = dict(expected), {}
+    for name in case.op.writes:
+        if expected[name] is not None:
+            actual[name], buffers[name] = guarded(expected[name])
+
+    case.op(**actual)
+    case.op.reference(**expected)
+
+    for name, buffer in buffers.items():
+        tolerance = TOLERANCE[buffer.dtype]
+        torch.testing.assert_close(
+            actual[name],
+            expected[name],
+            atol=tolerance,
+            rtol=tolerance,
+            equal_nan=case.op is ops.silu_and_mul,
+        )
+        assert (buffer[:GUARD] == 123).all()
+        assert (buffer[-GUARD:] == 123).all()
+
+
+@pytest.mark.parametrize("case", {case.op: case for case in op_cases.CASES}.values(), ids=str)
+def test_op_survives_torch_compile(case):
+    torch.manual_seed(0)
+    eager = case.make_arguments()
+    torch.manual_seed(0)
+    compiled = case.make_arguments()
+    case.op(**eager)
+    torch.compile(lambda given: case.op(**given), backend="aot_eager", fullgraph=True)(compiled)
+    for name in case.op.writes:
+        torch.testing.assert_close(compiled[name], eager[name], equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", op_cases.FLOATS)
+def test_packing_keeps_every_weight(dtype):
+    weight = op_cases.randn(dtype, 130, 200)
+    restored = unpack(*pack(weight, torch.empty(packed_shape(weight), dtype=dtype)))
+    assert torch.equal(restored, F.pad(weight.float(), (0, 0, 0, 62)))
+
+
+def test_an_int8_outlier_blurs_only_its_own_chunk():
+    torch.manual_seed(0)
+    weight = torch.rand(70, 300) * 2 - 1
+    weight[5, 0], weight[6] = 1000, 0
+    error = unpack(*pack(weight, torch.empty(packed_shape(weight), dtype=torch.int8)))[:70] - weight
+    assert error[5, :128].abs().max() <= 1000 / 254
+    error[5, :128] = 0
+    assert error.abs().max() <= 1.001 / 254
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_half_precision_value_converts_as_in_torch(dtype, instruction_set):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+    weight = torch.tensor([[1], [1.5], [0.3333], [1e-3], [300]], dtype=dtype)
+    out = torch.empty(len(x), len(weight), dtype=dtype)
+    ops.linear(out, x, *pack(weight, torch.empty(packed_shape(weight), dtype=dtype)), None)
+    expected = (x.float() * weight.float().T).to(dtype)
+    torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_attention_reference_agrees_with_torch():
+    torch.manual_seed(0)
+    query, key, value = torch.randn(40, 4, 8), torch.randn(40, 2, 8), torch.randn(40, 2, 8)
+    table, at = torch.tensor([[2, 0, 1]], dtype=torch.int32), torch.arange(40)
+    cache, out = torch.zeros(3, 2, 16, 16), torch.empty(10, 32)
+    ops.write_kv.reference(
+        cache, key.flatten(1), value.flatten(1), table[0, at // 16] * 16 + at % 16
+    )
+    ops.paged_attention.reference(
+        out, query[30:].flatten(1), cache, torch.tensor([0, 10]), torch.tensor([40]), table, 1, 0, 7
+    )
+    expected = F.scaled_dot_product_attention(
+        *(x.transpose(0, 1) for x in (query, key, value)),
+        attn_mask=torch.ones(40, 40, dtype=torch.bool).tril().triu(-6),
+        scale=1,
+        enable_gqa=True,
+    )
+    torch.testing.assert_close(out, expected.transpose(0, 1).flatten(1)[30:])

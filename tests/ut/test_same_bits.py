@@ -1,0 +1,52 @@
+"""Speculation changes how many rows are scored together, so that must not change a row."""
+
+import pytest
+import torch
+
+from tests.ut import op_cases
+from vllm_volley import ops
+
+pytestmark = [
+    pytest.mark.usefixtures("instruction_set"),
+    pytest.mark.parametrize("dtype", op_cases.FLOATS),
+]
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_threads_restored():
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_linear_row_does_not_depend_on_the_other_rows_or_the_threads(dtype, int8):
+    whole = op_cases.linear(dtype, int8, 101, 700, 200)
+    ops.linear(**whole)
+    for count in [*range(1, 34), 60]:
+        torch.set_num_threads(1 + count % 3)
+        rows = slice(count, 2 * count)
+        part = whole | {"x": whole["x"][rows], "out": torch.empty_like(whole["out"][rows])}
+        ops.linear(**part)
+        assert torch.equal(part["out"], whole["out"][rows])
+
+
+@pytest.mark.parametrize("window", [0, 40])
+@pytest.mark.parametrize("kv_heads", [6, 2])
+def test_attention_row_is_the_same_in_prefill_decode_and_verification(dtype, kv_heads, window):
+    whole = op_cases.paged_attention(dtype, 6, kv_heads, 64, 16, window, 0.0)
+    ops.paged_attention(**whole)
+    (first_row, _), (num_rows, length) = op_cases.MIXED_BATCH[:2]
+    for count in (1, 2, 6):
+        for end in range(count, num_rows + 1):
+            rows = slice(first_row + end - count, first_row + end)
+            part = whole | {
+                "out": torch.empty_like(whole["out"][rows]),
+                "query": whole["query"][rows],
+                "query_start_loc": torch.tensor([0, count], dtype=torch.int32),
+                "seq_lens": torch.tensor([length - num_rows + end], dtype=torch.int32),
+                "block_table": whole["block_table"][1:2],
+            }
+            ops.paged_attention(**part)
+            assert torch.equal(part["out"], whole["out"][rows])

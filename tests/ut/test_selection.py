@@ -1,0 +1,74 @@
+from types import SimpleNamespace
+
+import pytest
+
+from vllm_volley import envs, host
+from vllm_volley.backends import selection
+from vllm_volley.backends.selection import Machine, choose
+
+BARE = Machine()
+GPU = Machine(cuda_visible=True, cuda_usable=True)
+BROKEN_GPU = Machine(cuda_visible=True)
+NPU = Machine(ascend_visible=True)
+CLAIMED = Machine(ascend_visible=True, rival="the 'ascend' plugin")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "machine", "expected"),
+    [
+        ("auto", BARE, "cpu"),
+        ("auto", GPU, "cuda"),
+        ("auto", Machine(other_device="rocm"), None),
+        ("auto", CLAIMED, None),
+        ("cuda", GPU, "cuda"),
+        ("cpu", GPU, "cpu"),
+        ("cpu", BROKEN_GPU, "cpu"),
+        ("cpu", NPU, "cpu"),
+    ],
+)
+def test_backend_follows_the_setting_and_the_devices(wanted, machine, expected):
+    assert choose(wanted, machine) == expected
+
+
+@pytest.mark.parametrize(
+    ("wanted", "machine", "message"),
+    [
+        ("cuda", BARE, "no NVIDIA GPU.*one of: cpu, off"),
+        ("ascend", GPU, "no Ascend NPU.*one of: cuda, cpu, off"),
+        ("auto", BROKEN_GPU, "GPU is present, but.*one of: cpu, off"),
+        ("auto", NPU, "NPU is present, but.*one of: cpu, off"),
+        ("cpu", CLAIMED, "'ascend' plugin has claimed.*one of: auto, off"),
+    ],
+)
+def test_an_unusable_backend_is_refused_with_the_choices(wanted, machine, message):
+    with pytest.raises(RuntimeError, match=message):
+        choose(wanted, machine)
+
+
+@pytest.mark.parametrize(("value", "expected"), [("", "auto"), (" CPU ", "cpu")])
+def test_blanks_and_case_are_forgiven(value, expected, monkeypatch):
+    monkeypatch.setenv("VOLLEY_BACKEND", value)
+    assert envs.VOLLEY_BACKEND.read() == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "allowed", "rival"),
+    [
+        (lambda: "other.Platform", None, "the 'other' plugin"),
+        (lambda: "other.Platform", "volley", None),
+        (lambda: None, None, None),
+        (lambda: 1 / 0, None, None),
+    ],
+)
+def test_another_plugin_is_a_rival_only_if_it_activates(answer, allowed, rival, monkeypatch):
+    plugin = SimpleNamespace(name="other", load=lambda: answer)
+    monkeypatch.setattr(selection, "entry_points", lambda group: [plugin])
+    if allowed:
+        monkeypatch.setenv("VLLM_PLUGINS", allowed)
+    assert selection.inspect_machine().rival == rival
+
+
+def test_another_vllm_is_named_with_the_supported_one(monkeypatch):
+    monkeypatch.setattr(host, "version", lambda _: "0.350.1")
+    with pytest.raises(RuntimeError, match=r"0\.35\.x, but 0\.350\.1"):
+        host.check_version()
