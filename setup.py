@@ -43,7 +43,7 @@ class BuildKernels(build_ext):
         except (CCompilerError, ExecError) as error:
             raise SystemExit(
                 f"{error}\nVolley could not compile its CPU kernels. They need a C++17 compiler "
-                "with OpenMP: install g++ (Debian, Ubuntu) or gcc-c++ (Fedora), or point CXX at one."
+                "with OpenMP: install g++ (Debian, Ubuntu) or gcc-c++ (Fedora), or set CXX to one."
             ) from None
 
 

@@ -44,7 +44,7 @@ def ints(high, *shape, dtype=torch.int32):
 
 
 def step():
-    """Four requests in six state rows: a verification, a decode, a padded prompt end and a chunk."""
+    """Four requests in six rows: a verification, a decode, a padded prompt end and a chunk."""
     states = torch.tensor([4, 1, 5, 2])
     return SimpleNamespace(
         states=states,

@@ -85,7 +85,7 @@ def write_kv(dtype, rows, heads, head_size, block_size):
     }
 
 
-# (rows, length): a prefill, a chunk, decodes at a block's edges, verifications and an empty request.
+# (rows, length): a prefill, a chunk, decodes at a block's edges, an empty request, verifications.
 MIXED_BATCH = ((37, 37), (20, 150), (1, 1), (1, 16), (1, 17), (0, 0), (6, 67), (9, 130))
 
 

@@ -23,7 +23,7 @@ def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]
         require(
             False,
             f"{name} must be {dtype} {list(shape)} on the CPU with contiguous rows, but is "
-            f"{tensor.dtype} {list(tensor.shape)} on {tensor.device} with strides {tensor.stride()}",
+            f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}, strides {tensor.stride()}",
         )
 
 

@@ -23,7 +23,7 @@ TEXT = (
     "trawlers, each with a cloud of gulls behind it. He trimmed the wick, wound the clockwork and "
     "wrote the weather in the log. In winter the supply boat came once a month, if it came at all, "
     "and he learned to bake bread, mend nets and play chess against himself. His sister wrote from "
-    "the city that he ought to give it up, that machines would soon do the work, and that there was "
+    "the city that he ought to give it up, that machines would do the work, and that there was "
     "a room for him above the shop. He read each letter twice and put it in the drawer."
 )
 
