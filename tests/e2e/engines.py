@@ -10,10 +10,10 @@ from tests.models import TINY_VOCAB
 # Steps this small split most prompts into chunks, and mix them with decoding requests.
 SMALL = {
     "dtype": "float32",
+    "block_size": 16,
     "max_model_len": 256,
     "max_num_batched_tokens": 64,
     "max_num_seqs": 6,
-    "disable_log_stats": False,
     "worker_extension_cls": "tests.e2e.spy.DraftSpy",
 }
 # On both sides of the edges of 16-token blocks.
@@ -22,7 +22,8 @@ PROMPT_LENGTHS = (1, 2, 15, 16, 17, 31, 33, 70, 130)
 
 @contextlib.contextmanager
 def engine(model, **arguments):
-    llm = LLM(model, **SMALL | arguments)
+    # A process has one set of metrics, so a plain engine beside a speculating one leaves them be.
+    llm = LLM(model, disable_log_stats="speculative_config" not in arguments, **SMALL | arguments)
     try:
         yield llm
     finally:

@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 
 @functools.lru_cache(maxsize=2)
@@ -15,10 +15,10 @@ def load(model):
 
 @torch.no_grad()
 def greedy_tokens(model, prompt, count):
-    tokens, new, cache = [], prompt, None
+    tokens, new, cache = [], prompt, DynamicCache(config=load(model).config)
     for _ in range(count):
-        output = load(model)(torch.tensor([new]), past_key_values=cache, use_cache=True)
-        new, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
+        output = load(model)(torch.tensor([new]), cache=cache, use_cache=True)
+        new = [int(output.logits[0, -1].argmax())]
         tokens += new
     return tokens
 
