@@ -14,6 +14,7 @@ SMALL = {
     "max_model_len": 256,
     "max_num_batched_tokens": 64,
     "max_num_seqs": 6,
+    "prefix_cache_retention_interval": 16,
     "worker_extension_cls": "tests.e2e.spy.DraftSpy",
 }
 # On both sides of the edges of 16-token blocks.

@@ -10,7 +10,7 @@ from .twin import Array, replaces, spans
 
 def _int32_at(address: int, offset: int, count: int) -> Array:
     buffer = (ctypes.c_int32 * int(count)).from_address(int(address) + 4 * int(offset))
-    return np.frombuffer(buffer, dtype=np.int32)
+    return np.frombuffer(memoryview(buffer), dtype=np.int32)
 
 
 @replaces("gpu.buffer_utils._apply_write_kernel")
