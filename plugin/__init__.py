@@ -18,14 +18,14 @@ def register() -> None:
 
     if envs.VOLLEY_BACKEND.read() == "off":
         return
-    platform_class = selection.platform_class()
+    on_cpu = selection.platform_class() == selection.CPU_PLATFORM
 
-    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+    from . import spec_decode
+    from .patch import ledger
 
-    register_speculative_method("volley", f"{__name__}.spec_decode.config.VolleyConfig")
-    if platform_class == selection.CPU_PLATFORM:
+    ledger.apply("cpu" if on_cpu else "other")
+    spec_decode.register()
+    if on_cpu:
         from .backends import cpu
-        from .patch import ledger
 
-        ledger.apply("cpu")
         cpu.register()

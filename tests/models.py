@@ -1,7 +1,9 @@
 """Checkpoints for tests: the real ones by name, and tiny ones made on the spot."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -36,3 +38,12 @@ def make_tiny(folder, model_type="llama", noise=0.0, **config):
                 weight += noise * torch.randn_like(weight)
     model.save_pretrained(folder)
     return str(folder)
+
+
+def add_tokenizer(folder, words=None, special=()):
+    words = words or [f"w{i}" for i in range(TINY_VOCAB - 4)]
+    vocabulary = WordLevel({word: i for i, word in enumerate(words)}, unk_token=words[0])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary))
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return folder

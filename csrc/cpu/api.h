@@ -85,6 +85,8 @@ VOLLEY_API const char* volley_write_kv(const Cache& cache, const Rows& key, cons
 VOLLEY_API const char* volley_paged_attention(const Rows& out, const Rows& query,
                                               const Cache& cache, const Batch& batch,
                                               const Scoring& scoring);
+VOLLEY_API const char* volley_batch_memcpy(const int64_t* sources, const int64_t* destinations,
+                                           const int64_t* sizes, int64_t count);
 // `batches` and `slot_mappings` have an entry for each layer.
 VOLLEY_API const char* volley_decoder(const Rows& hidden, const Rows& residual,
                                       const int64_t* positions, const DecoderLayer* layers,

@@ -7,11 +7,13 @@ Ops write into tensors that the caller owns, and return nothing.
 from .attention import paged_attention, write_kv
 from .draft_layout import lay_out_draft
 from .linear import linear
+from .memcpy import batch_memcpy
 from .pointwise import rms_norm, rotary, silu_and_mul
 from .verify import accept_matching
 
 __all__ = [
     "accept_matching",
+    "batch_memcpy",
     "lay_out_draft",
     "linear",
     "paged_attention",

@@ -5,31 +5,56 @@ import pkgutil
 from typing import Any
 
 from ..host import SUPPORTED_VERSION
-from . import triton_placeholder
+from . import (
+    draft_block_size,
+    kv_block_copies,
+    ngram_without_triton,
+    older_spellings,
+    p_eagle_as_model,
+    state_copies,
+    triton_placeholder,
+)
 from .base import Patch
 
-PATCHES = (triton_placeholder.PATCH,)
+PATCHES = (
+    triton_placeholder.PATCH,
+    older_spellings.PATCH,
+    p_eagle_as_model.PATCH,
+    draft_block_size.PATCH,
+    kv_block_copies.PATCH,
+    state_copies.BEFORE_STEP,
+    state_copies.AFTER_STEP,
+    ngram_without_triton.PATCH,
+)
 
 _applied: set[str] = set()
 
 
-def apply(backend: str, patches: tuple[Patch, ...] = PATCHES) -> None:
-    due = [patch for patch in patches if backend in patch.backends and patch.name not in _applied]
+def apply(backend: str, *, worker: bool = False, patches: tuple[Patch, ...] = PATCHES) -> None:
+    due = [
+        patch
+        for patch in patches
+        if backend in patch.backends
+        and patch.name not in _applied
+        and (worker or not patch.worker_only)
+    ]
     # Every target is checked before any is touched.
-    for patch, target in [(patch, _checked_target(patch)) for patch in due]:
-        patch.apply(target)
+    for patch, owner, name in [(patch, *_find(patch)) for patch in due]:
+        setattr(owner, name, patch.replace(getattr(owner, name)))
         _applied.add(patch.name)
 
 
-def _checked_target(patch: Patch) -> Any:
+def _find(patch: Patch) -> tuple[Any, str]:
+    module, _, path = patch.target.partition(":")
+    holder, _, name = path.rpartition(".")
     try:
-        target = pkgutil.resolve_name(patch.target)
+        owner = pkgutil.resolve_name(f"{module}:{holder}")
+        found = tuple(inspect.signature(getattr(owner, name)).parameters)
     except (ImportError, AttributeError):
         problem = "does not exist"
     else:
-        found = tuple(inspect.signature(target).parameters)
         if found == patch.parameters:
-            return target
+            return owner, name
         problem = f"takes {found} instead of {patch.parameters}"
     raise RuntimeError(
         f"Volley's patch '{patch.name}' does not fit this vLLM: {patch.target} {problem}. "

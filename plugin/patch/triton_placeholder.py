@@ -5,10 +5,11 @@ from typing import Any
 from .base import Patch
 
 
-def _add_next_power_of_2(placeholder: Any) -> None:
+def _add_next_power_of_2(placeholder: Any) -> Any:
     from vllm.utils.math_utils import next_power_of_2
 
     placeholder.next_power_of_2 = staticmethod(next_power_of_2)
+    return placeholder
 
 
 PATCH = Patch(
@@ -18,5 +19,5 @@ PATCH = Patch(
     backends=("cpu",),
     why="The override hook replaces kernels, but not the code that works out their block sizes.",
     remove_when="TritonPlaceholder has next_power_of_2.",
-    apply=_add_next_power_of_2,
+    replace=_add_next_power_of_2,
 )

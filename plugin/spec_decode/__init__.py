@@ -1,1 +1,20 @@
 """Speculative decoding. Nothing here asks which device it is on."""
+
+
+def register() -> None:
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+    from . import drafters
+
+    # The first two resolve to one of the rest, which are private.
+    for method, config in {
+        "volley": "VolleyConfig",
+        "mlp_speculator": "VolleyConfig",
+        "volley_model": "ModelConfig",
+        "volley_eagle": "EagleConfig",
+        "volley_mlp": "MlpConfig",
+        "volley_ngram": "NgramConfig",
+    }.items():
+        register_speculative_method(method, f"{__name__}.config.{config}")
+    for kind in drafters.FORMATS:
+        kind.register()

@@ -1,84 +1,151 @@
-"""`"method": "volley"`: its options, and what it asks of the scheduler. Loads in every process."""
+"""`"method": "volley"`: which drafter it is, and what that asks of the scheduler.
+
+The host takes a method's needs from its config class, so each family of drafters has a class and
+a private method name. This loads in every process.
+"""
 
 from __future__ import annotations
 
-import difflib
-import json
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from vllm.platforms import current_platform
+from vllm.transformers_utils.config import get_config
+from vllm.transformers_utils.utils import is_cloud_storage
+from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import (
+    DraftModelSpeculatorConfig,
+    SpeculatorConfig,
+    get_custom_speculator_config_class,
+)
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
-from . import drafters
+from ..host import logger
+from . import drafters, vocabulary
+from .options import Options
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
 DEFAULT_NUM_DRAFTS = 5
-
-# Each option's values, default first, where Volley does not supply the worker. A backend replaces
-# entries through its platform's `speculator_choices`.
-HOST_CHOICES: dict[str, tuple[Any, ...]] = {
-    "acceptance": ("rejection",),
-    "adaptive": (False,),
-    "draft_weights": ("original",),
-}
+PROPOSER = f"{__package__}.proposer.Proposer"
+OPTIONS = frozenset({"speculator_options"})
 
 
-class Options(NamedTuple):
-    """`speculator_options`, checked and with defaults filled in."""
+class VolleyConfig(SpeculatorConfig):
+    """Reads the checkpoint's config, and hands over to its family's class."""
 
-    acceptance: str
-    adaptive: bool
-    draft_weights: str
+    base_method = "draft_model"
+    speculator_class = PROPOSER
 
     @classmethod
-    def parse(cls, given: dict[str, Any] | None) -> Options:
-        choices = HOST_CHOICES | getattr(type(current_platform), "speculator_choices", {})
-        for name, value in (given or {}).items():
-            if name not in choices:
-                nearest = difflib.get_close_matches(name, choices, n=1)
-                hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
-                raise ValueError(
-                    f"speculator_options has no option '{name}'. {hint}"
-                    f"The options are: {', '.join(choices)}."
-                )
-            if value not in choices[name]:
-                raise ValueError(
-                    f"speculator_options: '{name}' cannot be {value!r} on this backend. "
-                    f"Set it to one of: {', '.join(map(json.dumps, choices[name]))}."
-                )
-        return cls(**{name: values[0] for name, values in choices.items()} | (given or {}))
-
-
-class VolleyConfig(StandaloneARSpeculatorConfig):
-    speculator_class = f"{__package__}.proposer.Proposer"
-    supported_options = StandaloneARSpeculatorConfig.supported_options | {"speculator_options"}
-
-    @classmethod
-    def default_model(cls, spec: SpeculativeConfig) -> str:
-        raise ValueError(
-            'The volley method needs a drafter. Add "model" to the speculative config: a small '
-            "model with the target's tokenizer, or a PARD checkpoint."
-        )
+    def default_model(cls, spec: SpeculativeConfig) -> None:
+        return None
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
         Options.parse(spec.speculator_options)
+        if spec.model is None and spec.custom_method == "mlp_speculator":
+            raise ValueError('mlp_speculator needs a checkpoint. Add "model" to its config.')
+        drafter = None if spec.model in (None, "ngram") else _peek(spec)
+        # Older configs carry this flag, but it is the checkpoint that decides.
+        if spec.parallel_drafting and not (drafter and drafter.parallel):
+            raise ValueError(
+                f"parallel_drafting needs a PARD or P-EAGLE checkpoint, and {spec.model} is "
+                'neither. Set "model" to one, or remove "parallel_drafting".'
+            )
+        spec.parallel_drafting = None
+        spec.custom_method = drafter.method if drafter else "volley_ngram"
+        family = get_custom_speculator_config_class(spec.custom_method)
+        spec.method = family.base_method
+        family.configure(spec)
+
+
+def _peek(spec: SpeculativeConfig) -> drafters.Drafter:
+    if is_cloud_storage(spec.model):  # The host fetches these later, so only a model will do.
+        return drafters.Sequential(None)
+    target = spec.target_model_config
+    source = spec.revision, spec.code_revision, target.config_format
+    return drafters.recognise(get_config(spec.model, target.trust_remote_code, *source))
+
+
+class NgramConfig(NgramSpeculatorConfig):
+    supported_options = OPTIONS
+
+    @classmethod
+    def configure(cls, spec: SpeculativeConfig) -> None:
+        spec.model = "ngram"
+        spec.num_speculative_tokens = spec.num_speculative_tokens or DEFAULT_NUM_DRAFTS
+        # The host scores K rows whether or not it found a match, so even a short one is free.
+        if spec.prompt_lookup_min is None and spec.prompt_lookup_max is None:
+            spec.prompt_lookup_min, spec.prompt_lookup_max = 1, 5
         super().configure(spec)
-        drafters.recognise(spec.draft_model_config.hf_config)
+        logger.info(
+            "Volley drafts %d tokens a step from each request's own text.",
+            spec.num_speculative_tokens,
+        )
+
+
+class _CheckpointConfig(DraftModelSpeculatorConfig):
+    speculator_class = PROPOSER
+    supported_options = OPTIONS
+    # The host would refuse vocabularies that differ only by padding.
+    draft_has_own_vocab = False
+    # The proposer captures no graphs.
+    one_token_draft_decodes = False
+    supports_watermarking = False
+
+    @classmethod
+    def configure(cls, spec: SpeculativeConfig) -> None:
+        super().configure(spec)
+        _drafter(spec).check(spec)
+        vocabulary.check(spec.target_model_config, spec.draft_model_config)
         _refuse_unsupported(spec)
+
+    @classmethod
+    def draft_hf_overrides(cls, spec: SpeculativeConfig) -> Callable[[Any], Any]:
+        return functools.partial(_adapt, super().draft_hf_overrides(spec))
+
+    @classmethod
+    def adapt_draft_model_config(cls, spec: SpeculativeConfig) -> None:
+        """`draft_hf_overrides` has done it."""
 
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
         if spec.num_speculative_tokens is None:
-            spec.num_speculative_tokens = DEFAULT_NUM_DRAFTS
+            spec.num_speculative_tokens = _drafter(spec).max_drafts or DEFAULT_NUM_DRAFTS
 
     @property
     def max_num_new_slots_for_drafting(self) -> int:
         """The rows that a drafter's first pass has beyond the target's."""
-        drafter = drafters.recognise(self.spec_config.draft_model_config.hf_config)
-        return drafter.drafts_per_pass(self.num_speculative_tokens)
+        return _drafter(self.spec_config).extra_rows(self.num_speculative_tokens)
+
+
+class ModelConfig(_CheckpointConfig, StandaloneARSpeculatorConfig):
+    """A language model of its own."""
+
+
+class EagleConfig(_CheckpointConfig, Eagle3SpeculatorConfig):
+    """Attention layers over the target's features."""
+
+
+class MlpConfig(_CheckpointConfig):
+    """A head on the target's last hidden state, with no cache and so no limit on length."""
+
+    uses_target_hidden_states = True
+    shares_target_positions = False
+    max_model_len = None
+
+
+def _drafter(spec: SpeculativeConfig) -> drafters.Drafter:
+    return drafters.recognise(spec.draft_model_config.hf_config)
+
+
+def _adapt(host_overrides: Callable[[Any], Any], hf_config: Any) -> Any:
+    hf_config = host_overrides(hf_config)
+    drafters.recognise(hf_config).adapt_config()
+    return hf_config
 
 
 def _refuse_unsupported(spec: SpeculativeConfig) -> None:
@@ -89,7 +156,8 @@ def _refuse_unsupported(spec: SpeculativeConfig) -> None:
         (spec.enable_adaptive_verification, "enable_adaptive_verification", remove),
         (spec.use_local_argmax_reduction, "use_local_argmax_reduction", remove),
         (
-            spec.draft_tensor_parallel_size != parallel.tensor_parallel_size,
+            _drafter(spec).attends  # One that does not is whole on every device.
+            and spec.draft_tensor_parallel_size != parallel.tensor_parallel_size,
             "a draft_tensor_parallel_size other than the target's",
             remove,
         ),

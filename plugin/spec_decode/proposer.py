@@ -7,12 +7,15 @@ Whatever a pass writes to the KV cache beyond the kept tokens is scratch. The ne
 pass starts there and overwrites it, before it can be read as context or found by a prefix hit.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import set_forward_context
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -23,8 +26,12 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneAR
 
 from .. import ops
 from ..host import logger
-from . import drafters
-from .config import Options
+from ..patch import ledger
+from . import drafters, weights
+from .options import Options
+
+# From logits and the positions at which the target will sample the same tokens, to tokens.
+Sample = Callable[[Tensor, Tensor], Tensor]
 
 
 class DraftPass(NamedTuple):
@@ -43,15 +50,25 @@ class Proposer(StandaloneARSpeculator):
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
+        ledger.apply("other", worker=True)  # Another's platform has not applied these.
         self.drafter = drafters.recognise(self.draft_model_config.hf_config)
         self.options = Options.parse(self.speculative_config.speculator_options)
+        self.target_vocab_size = vllm_config.model_config.get_vocab_size()
+        weights.check(self.drafter, vllm_config)
         logger.info(
-            "Volley drafts %d tokens a step with a %s drafter, %s weights and %s acceptance.",
+            "Volley drafts %d tokens a step: %s drafter, %s weights, %s acceptance.",
             self.num_speculative_steps,
             self.drafter.name,
             self.options.draft_weights,
             self.options.acceptance,
         )
+
+    def load_draft_model(
+        self, target_model: nn.Module, target_attn_layer_names: set[str]
+    ) -> nn.Module:
+        self._draft_vllm_config = self.speculative_config.apply_draft_overrides(self.vllm_config)
+        head = self.drafter.load_head(self.vllm_config, target_model)
+        return head or super().load_draft_model(target_model, target_attn_layer_names)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         """Draft passes run outside graphs."""
@@ -60,7 +77,10 @@ class Proposer(StandaloneARSpeculator):
         """Draft passes run outside graphs."""
 
     def block_sizes(self) -> dict[int, int]:
-        """The block size of each KV cache group that holds draft layers, by the group's id."""
+        """The block size of each KV cache group that holds draft layers, by the group's id.
+
+        It is the cache's block, as slots need. A kernel may see that split into smaller ones.
+        """
         return {
             group.kv_cache_group_id: group.kv_cache_spec.block_size
             for groups in self.attn_groups
@@ -90,37 +110,59 @@ class Proposer(StandaloneARSpeculator):
     ) -> Tensor:
         """Returns [requests, K]. The host blanks the columns past `num_speculative_tokens`."""
         batch, states = input_batch, input_batch.idx_mapping
-        drafts = self.draft_tokens[: batch.num_reqs]
-        wanted = drafts.shape[1] if num_speculative_tokens is None else num_speculative_tokens
-        per_pass = self.drafter.drafts_per_pass(wanted) if wanted else 0
-        if dummy_run and skip_attn_for_dummy_run:  # The host is measuring memory; no cache exists.
-            hidden = self._run_model(batch.input_ids, batch.positions, None, None, None)
-            self.model.compute_logits(hidden[: batch.num_reqs * per_pass])
-            return drafts
-
+        all_drafts = self.draft_tokens[: batch.num_reqs]
+        drafts = all_drafts[:, :num_speculative_tokens]
+        sample = partial(self._sample, states, temperature, seeds)
         newest = torch.where(
             num_sampled > 0, last_sampled[states, 0], next_prefill_tokens[0, states]
         )
-        inputs = self._first_pass(batch, newest, num_rejected, per_pass)
-        if not wanted:  # Only keep the drafter's cache in step.
-            self._forward(batch, inputs, 0)
-            return drafts
+        inputs = self._first_pass(batch, newest, num_rejected, drafts.shape[1])
+        features = self.drafter.features(self.model, aux_hidden_states or [last_hidden_states])
 
-        for done in range(0, wanted, per_pass):
-            hidden, positions = self._forward(batch, inputs, per_pass)
-            tokens = self._sample(hidden, positions, states, temperature, seeds)
-            drafts[:, done : done + per_pass] = tokens
-            if done + per_pass < wanted:
-                inputs = self._next_pass(inputs, tokens[:, -1], positions[:, -1])
-        return drafts
+        if not self.drafter.attends:
+            self._draft_from_state(drafts, batch, inputs, last_hidden_states, sample)
+        elif dummy_run and skip_attn_for_dummy_run:  # The host is measuring memory: no cache yet.
+            rows = slice(len(batch.input_ids))
+            features = None if features is None else features[rows]
+            hidden = self._run(batch.input_ids, batch.positions, features, None, None)
+            self.model.compute_logits(hidden[: drafts.numel()])
+        else:
+            self._draft_with_cache(drafts, batch, inputs, features, sample)
+        return all_drafts
+
+    def _draft_with_cache(
+        self,
+        drafts: Tensor,
+        batch: InputBatch,
+        inputs: DraftPass,
+        features: Tensor | None,
+        sample: Sample,
+    ) -> None:
+        passes = drafts.split(drafts.shape[1] if self.drafter.parallel else 1, dim=1)
+        for done, columns in enumerate(passes, start=1):
+            hidden, positions = self._forward(batch, inputs, features, columns.shape[1])
+            if columns.numel():  # With no drafts wanted, the pass only keeps the cache in step.
+                logits = self.model.compute_logits(hidden.flatten(0, 1))
+                columns.copy_(sample(logits, positions + self.drafter.shift))
+            if done < len(passes):
+                inputs = self._next_pass(inputs, columns[:, -1], positions[:, -1])
+
+    def _draft_from_state(
+        self, drafts: Tensor, batch: InputBatch, inputs: DraftPass, hidden: Tensor, sample: Sample
+    ) -> None:
+        state = hidden[batch.query_start_loc[: batch.num_reqs] + inputs.num_kept - 1]
+        tokens, positions = inputs.next_tokens, (inputs.first_positions + inputs.num_kept)[:, None]
+        for stage in range(drafts.shape[1]):
+            logits, state = self.model(self._embeddable(tokens), state, stage)
+            tokens = drafts[:, stage] = sample(logits, positions + stage)[:, 0]
 
     def _first_pass(
-        self, batch: InputBatch, newest: Tensor, num_rejected: Tensor, per_pass: int
+        self, batch: InputBatch, newest: Tensor, num_rejected: Tensor, num_drafts: int
     ) -> DraftPass:
         """A rejected draft keeps its row, as a spare mask, so that the host can count the rows."""
         starts = batch.query_start_loc[: batch.num_reqs + 1]
         seq_lens = batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs]
-        extra = np.clip(self.max_model_len - seq_lens, 0, per_pass)
+        extra = np.clip(self.max_model_len - seq_lens, 0, self.drafter.extra_rows(num_drafts))
         return DraftPass(
             num_rows=np.diff(batch.query_start_loc_np[: batch.num_reqs + 1]) + extra,
             max_seq_lens=seq_lens + extra,
@@ -140,7 +182,7 @@ class Proposer(StandaloneARSpeculator):
         )
 
     def _forward(
-        self, batch: InputBatch, inputs: DraftPass, num_drafts: int
+        self, batch: InputBatch, inputs: DraftPass, features: Tensor | None, num_drafts: int
     ) -> tuple[Tensor, Tensor]:
         """One layout, one attention update and one pass of the model.
 
@@ -151,16 +193,16 @@ class Proposer(StandaloneARSpeculator):
         num_rows = int(starts[-1])
         query_start_loc = self.input_buffers.query_start_loc[: num_reqs + 1]
         async_tensor_h2d(starts, out=query_start_loc)
-        input_ids, positions = (
-            self.expanded_input_ids[:num_rows],
-            self.expanded_positions[:num_rows],
-        )
+        input_ids = self.expanded_input_ids[:num_rows]
+        positions = self.expanded_positions[:num_rows]
         slot_mappings = self.expanded_slot_mappings[:, :num_rows]
+        source_rows = torch.empty_like(input_ids)
         sample_indices = positions.new_empty(num_reqs, num_drafts)
         for group_id, block_size in self.block_sizes().items():
             ops.lay_out_draft(
                 input_ids,
                 positions,
+                source_rows,
                 slot_mappings[group_id],
                 self.input_buffers.seq_lens[:num_reqs],
                 sample_indices,
@@ -171,6 +213,7 @@ class Proposer(StandaloneARSpeculator):
                 inputs.num_kept,
                 inputs.next_tokens,
                 self.drafter.mask_token_id,
+                self.drafter.shift,
                 self.block_tables.input_block_tables[group_id],
                 block_size,
             )
@@ -182,14 +225,40 @@ class Proposer(StandaloneARSpeculator):
             step=0,
             slot_mappings=slot_mappings,
         )
-        slots_by_layer = build_slot_mappings_by_layer(slot_mappings, self.kv_cache_config)
-        hidden = self._run_model(input_ids, positions, attn_metadata, slots_by_layer, None)
+        hidden = self._run(
+            input_ids,
+            positions,
+            None if features is None else features[source_rows],
+            attn_metadata,
+            build_slot_mappings_by_layer(slot_mappings, self.kv_cache_config),
+        )
         return hidden[sample_indices], positions[sample_indices]
 
-    def _sample(
-        self, hidden: Tensor, positions: Tensor, states: Tensor, temperature: Tensor, seeds: Tensor
+    def _run(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        features: Tensor | None,
+        attn_metadata: dict[str, Any] | None,
+        slots_by_layer: dict[str, Tensor] | None,
     ) -> Tensor:
-        logits = self.model.compute_logits(hidden.flatten(0, 1))
+        extra = {} if features is None else {"hidden_states": features}
+        with set_forward_context(
+            attn_metadata, self.vllm_config, num_tokens=len(input_ids), slot_mapping=slots_by_layer
+        ):
+            output = self.model(input_ids=self._embeddable(input_ids), positions=positions, **extra)
+        return output[0] if isinstance(output, tuple) else output
+
+    def _embeddable(self, tokens: Tensor) -> Tensor:
+        """Where the target's vocabulary is padded further, a prompt may hold ids past our own."""
+        if self.vocab_size >= self.target_vocab_size:
+            return tokens
+        return tokens.clamp(max=self.vocab_size - 1)
+
+    def _sample(
+        self, states: Tensor, temperature: Tensor, seeds: Tensor, logits: Tensor, positions: Tensor
+    ) -> Tensor:
+        logits = logits[:, : self.target_vocab_size]
         if self.options.acceptance != "exact":  # The host's rule takes each draft as certain.
             return greedy_argmax(logits).view_as(positions)
         # With the noise that the target will draw at these positions, the two agree far more often.

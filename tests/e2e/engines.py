@@ -14,7 +14,6 @@ SMALL = {
     "max_model_len": 256,
     "max_num_batched_tokens": 64,
     "max_num_seqs": 6,
-    "prefix_cache_retention_interval": 16,
     "worker_extension_cls": "tests.e2e.spy.DraftSpy",
 }
 # On both sides of the edges of 16-token blocks.
@@ -69,3 +68,9 @@ def counter(llm, name):
 def acceptance(llm):
     accepted = counter(llm, "spec_decode_num_accepted_tokens")
     return accepted / counter(llm, "spec_decode_num_draft_tokens")
+
+
+def accepted_by_position(llm):
+    name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+    (accepted,) = (metric.values for metric in llm.get_metrics() if metric.name == name)
+    return [count / counter(llm, "spec_decode_num_drafts") for count in accepted]

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=3)
 def load(model):
     return AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager"

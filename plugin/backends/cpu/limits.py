@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Limit = tuple[object, str, str]
 
 ANOTHER_MODEL = "Choose a dense, text-only decoder model"
+# Those of vLLM's speculative methods whose kernels have twins.
+HOST_METHODS = ("draft_model", "eagle3", "ngram", "ngram_gpu")
 
 
 def refuse(what: str, fix: str = ANOTHER_MODEL) -> NoReturn:
@@ -51,9 +53,10 @@ def check_engine(config: VllmConfig) -> None:
 
 
 def _model_limits(model: ModelConfig) -> Iterator[Limit]:
+    recurrent = model.is_hybrid or model.is_attention_free
     for in_use, kind in (
         (model.is_moe, "mixture-of-experts"),
-        (model.is_hybrid or model.is_attention_free, "recurrent-state"),
+        (recurrent and model.hf_text_config.model_type != "lfm2", "state-space"),
         (model.is_encoder_decoder, "encoder-decoder"),
         (model.is_multimodal_model, "multimodal"),
         (model.runner_type == "pooling", "pooling"),
@@ -67,9 +70,9 @@ def _model_limits(model: ModelConfig) -> Iterator[Limit]:
 def _speculation_limits(spec: SpeculativeConfig) -> Iterator[Limit]:
     method = spec.custom_method or spec.method
     yield (
-        method not in ("volley", "draft_model"),
+        not method.startswith("volley") and method not in HOST_METHODS,
         f"the speculative method '{method}'",
-        'Use "method": "volley" with a draft model',
+        f"Use one of: volley, {', '.join(HOST_METHODS)}",
     )
     for name, default in (
         ("rejection_sample_method", "standard"),
@@ -84,7 +87,12 @@ def _speculation_limits(spec: SpeculativeConfig) -> Iterator[Limit]:
 def check_attention(selected_backend: Any, layer: AttentionSelectorConfig) -> None:
     dtype = layer.kv_cache_dtype
     _enforce(
-        (selected_backend, f"the attention backend {selected_backend}", "Drop --attention-backend"),
+        (
+            # The host's own are for other devices. One that a plugin registered may be for this.
+            selected_backend is not None and not selected_backend.is_overridden(),
+            f"the attention backend {selected_backend}",
+            "Drop --attention-backend",
+        ),
         (
             dtype not in (None, "auto", str(layer.dtype).removeprefix("torch.")),
             f"a KV cache in {dtype}",

@@ -30,6 +30,8 @@ def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> 
     # The host reads the plain weights of a head that computes in another dtype.
     kinds = (LinearBase, ParallelLMHead) if config.head_dtype == config.dtype else LinearBase
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, kinds)]
+    # That leaves out convolutions, and a head that the drafter shares with the packed target.
+    layers = [layer for layer in layers if layer.weight.ndim == 2]
     layers = [layer for layer in layers if layer.weight.dtype == config.dtype]
     storage = allocate_together(
         [packed_shape(layer.weight) for layer in layers], torch.int8 if int8 else config.dtype

@@ -25,10 +25,14 @@ class LlamaForCausalLM(llama.LlamaForCausalLM):
             return super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
         if inputs_embeds is None:
             inputs_embeds = self.embed_input_ids(input_ids)
-        hidden, residual = self.decoder(
-            inputs_embeds, positions, [batches[name] for name in self.attention_names]
+        hidden, residual, features = self.decoder(
+            inputs_embeds,
+            positions,
+            [batches[name] for name in self.attention_names],
+            self.model.aux_hidden_state_layers,
         )
-        return self.model.norm(hidden, residual)[0]
+        hidden, _ = self.model.norm(hidden, residual)
+        return (hidden, features) if features else hidden
 
     @functools.cached_property
     def attention_names(self) -> list[str]:

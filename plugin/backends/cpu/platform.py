@@ -50,9 +50,11 @@ class CpuPlatform(Platform):
         # imported, and this is the first hook that runs in workers alone.
         import vllm.v1.worker.cpu.shm  # noqa: F401
 
+        from ...patch import ledger
         from .. import host_kernels
 
         host_kernels.install()
+        ledger.apply("cpu", worker=True)
 
     @classmethod
     def get_attn_backend_cls(
@@ -62,6 +64,8 @@ class CpuPlatform(Platform):
         num_heads: int | None = None,
     ) -> str:
         limits.check_attention(selected_backend, attn_selector_config)
+        if selected_backend is not None:
+            return selected_backend.get_path()
         return f"{__package__}.attention.CpuAttentionBackend"
 
     @classmethod

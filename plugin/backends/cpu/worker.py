@@ -7,8 +7,8 @@ from typing import Any
 import psutil
 import torch
 from vllm.utils.gc_utils import freeze_gc_heap
-from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import available_cpu_count, set_random_seed
+from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -66,10 +66,13 @@ class CpuWorker(Worker):
         return size
 
     def _kv_bytes_for_longest_request(self) -> int:
-        specs = [layer.spec for layer in self.get_kv_cache_layer_configs().values()]
-        length = self.model_config.max_model_len
+        config = self.vllm_config
+        builder = get_kv_cache_config_builder(config)
+        groups = builder.get_kv_cache_groups(config, self.get_kv_cache_layer_configs())
+        blocks = sum(group.max_allocated_blocks_per_request(config) for group in groups)
         # The host sets one block aside.
-        return sum(spec.page_size_bytes * (cdiv(length, spec.block_size) + 1) for spec in specs)
+        plan = builder.get_kv_cache_config_from_groups(config, groups, blocks + 1)
+        return plan.kv_cache_tensors[0].size
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """There is nothing to compile, and packing has touched every weight."""

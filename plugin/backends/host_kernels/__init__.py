@@ -6,7 +6,18 @@ from vllm.triton_utils import HAS_TRITON
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from . import batch, block_tables, logits, logprobs, sampling, speculation, thinking  # noqa: F401
+from . import (  # noqa: F401
+    batch,
+    block_tables,
+    eagle,
+    logits,
+    logprobs,
+    ngram,
+    recurrent,
+    sampling,
+    speculation,
+    thinking,
+)
 from .twin import TWINS
 
 

@@ -91,3 +91,12 @@ def compute_slot_mappings(
             if state >= 0:
                 blocks = _int32_at(tables[group], state * width, width)[positions[rows] // size]
                 slot_mappings[group, rows] = blocks.astype(np.int64) * size + positions[rows] % size
+
+
+@replaces("utils._zero_kv_blocks_kernel")
+def zero_kv_blocks(
+    grid: Any, addresses: Array, strides: Array, sizes: Array, blocks: Array, **_: Any
+) -> None:
+    for address, stride, size in zip(addresses, strides, sizes, strict=True):
+        for block in blocks:
+            _int32_at(address, block * stride, size)[:] = 0

@@ -33,8 +33,9 @@ def _view(argument: object) -> object:
 
 
 def replaces(kernel: str) -> Callable[[Callable[..., None]], None]:
-    """Declares the twin of `kernel`, named from `vllm.v1.worker`."""
-    return lambda function: TWINS.__setitem__(f"vllm.v1.worker.{kernel}", Twin(function))
+    """Declares the twin of `kernel`, named in full or from `vllm.v1.worker`."""
+    name = kernel if kernel.startswith("vllm.") else f"vllm.v1.worker.{kernel}"
+    return lambda function: TWINS.__setitem__(name, Twin(function))
 
 
 def spans(starts: Array, count: int) -> list[slice]:

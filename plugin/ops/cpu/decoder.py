@@ -1,7 +1,8 @@
 """A stack of Llama decoder layers as one native call."""
 
 import ctypes
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -53,9 +54,16 @@ class Decoder:
         self._structures = (library.DecoderLayer * len(layers))(*map(self._describe, layers))
 
     def __call__(
-        self, embeddings: Tensor, positions: Tensor, batches: Sequence[PagedBatch]
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the last layer's output and the residual. `batches` has an entry a layer."""
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        batches: Sequence[PagedBatch],
+        taps: Collection[int] = (),
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Returns the last layer's output, the residual, and their sum after `taps` layers.
+
+        `batches` has an entry a layer.
+        """
         count, depth = len(embeddings), len(self.layers)
         arguments.require(len(batches) == depth, "each layer needs a batch")
         hidden, residual = embeddings.clone(), torch.zeros_like(embeddings)
@@ -65,17 +73,23 @@ class Decoder:
                 batch.query_start_loc, batch.seq_lens, batch.block_table
             )
             slots[batch] = address("slot_mapping", batch.slot_mapping, torch.int64, count)
-        library.call(
-            "decoder",
-            rows("embeddings", hidden, self.dtype, count, self.width),
-            rows("embeddings", residual, self.dtype, count, self.width),
-            address("positions", positions, torch.int64, count),
-            self._structures,
-            (ctypes.c_void_p * depth)(*[ctypes.addressof(tables[batch]) for batch in batches]),
-            (ctypes.c_void_p * depth)(*[slots[batch] for batch in batches]),
-            depth,
-        )
-        return hidden, residual
+        tapped = []
+        stops = sorted({depth, *(tap for tap in taps if 0 <= tap < depth)})
+        for start, stop in itertools.pairwise([0, *stops]):
+            span, pointers = batches[start:stop], ctypes.c_void_p * (stop - start)
+            library.call(
+                "decoder",
+                rows("embeddings", hidden, self.dtype, count, self.width),
+                rows("embeddings", residual, self.dtype, count, self.width),
+                address("positions", positions, torch.int64, count),
+                ctypes.addressof(self._structures[start]),
+                pointers(*[ctypes.addressof(tables[batch]) for batch in span]),
+                pointers(*[slots[batch] for batch in span]),
+                stop - start,
+            )
+            if stop in taps:
+                tapped.append(hidden + residual)
+        return hidden, residual, tapped
 
     def _describe(self, layer: Layer) -> library.DecoderLayer:
         def linear(projection: Projection, inputs: int, outputs: int) -> library.Linear:

@@ -67,6 +67,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "rotary": (c_char_p, [_ROWS, c_void_p, _ROWS, c_int64]),
     "write_kv": (c_char_p, [_CACHE, _ROWS, _ROWS, c_void_p]),
     "paged_attention": (c_char_p, [_ROWS, _ROWS, _CACHE, POINTER(Batch), POINTER(Scoring)]),
+    "batch_memcpy": (c_char_p, [c_void_p, c_void_p, c_void_p, c_int64]),
     "decoder": (c_char_p, [_ROWS, _ROWS, c_void_p, c_void_p, c_void_p, c_void_p, c_int64]),
 }
 

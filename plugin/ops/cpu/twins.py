@@ -90,3 +90,14 @@ def paged_attention(
         arguments.batch(query_start_loc, seq_lens, block_table),
         Scoring(scale, soft_cap, window),
     )
+
+
+def batch_memcpy(sources: Tensor, destinations: Tensor, sizes: Tensor) -> None:
+    count = len(sizes)
+    call(
+        "batch_memcpy",
+        address("sources", sources, torch.int64, count),
+        address("destinations", destinations, torch.int64, count),
+        address("sizes", sizes, torch.int64, count),
+        count,
+    )

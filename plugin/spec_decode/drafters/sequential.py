@@ -1,16 +1,37 @@
 """Any causal language model with the target's tokenizer: one pass for each draft."""
 
+import copy
+from collections.abc import Collection
 from typing import Any
 
-from .base import Drafter
+from .base import Drafter, Shapes
 
 
 class Sequential(Drafter):
     name = "sequential"
 
     @classmethod
-    def recognise(cls, hf_config: Any) -> "Sequential":
-        return cls()
+    def recognises(cls, hf_config: Any) -> bool:
+        return True
 
-    def drafts_per_pass(self, num_drafts: int) -> int:
-        return 1
+    def weight_shapes(self, found: Collection[str]) -> Shapes:
+        """Whatever transformers has in this model, if the checkpoint follows its names."""
+        import torch
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return {}
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
+        prefix = f"{model.base_model_prefix}."
+        strip = "" if any(name.startswith(prefix) for name in found) else prefix
+        known = {name.removeprefix(strip) for name in model.state_dict()}
+        if any(name.endswith(".weight") and name not in known for name in found):
+            return {}
+        # Tied weights are listed once, under the embedding's name.
+        tied = set(getattr(model, "all_tied_weights_keys", ()))
+        return {
+            name.removeprefix(strip): tuple(weight.shape)
+            for name, weight in model.named_parameters()
+            if name not in tied
+        }

@@ -1,0 +1,43 @@
+"""Gives a draft layer a block size that its own attention backend can run."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+from .base import ALL_BACKENDS, Patch
+
+
+def _with_runnable_blocks(lookup: Any) -> Any:
+    @functools.wraps(lookup)
+    def get_kv_cache_config(self: Any, vllm_config: Any) -> Any:
+        config = lookup(self, vllm_config)
+        if config is None or not self.is_draft_layer:
+            return config
+        spec = config.spec
+        runnable = self.attn_backend.get_supported_kernel_block_sizes_for_layers(
+            spec, [self.layer_name]
+        )
+        # A cache block splits into whole kernel blocks. Keeping it a multiple of the target's too
+        # keeps prefix hits as fine as they can be, and changes nothing where that size works.
+        block_size = min(
+            (math.lcm(spec.block_size, getattr(size, "base", size)) for size in runnable),
+            default=spec.block_size,
+        )
+        if block_size == spec.block_size:
+            return config
+        return dataclasses.replace(config, spec=dataclasses.replace(spec, block_size=block_size))
+
+    return get_kv_cache_config
+
+
+PATCH = Patch(
+    name="draft_block_size",
+    target="vllm.model_executor.layers.attention.attention:Attention.get_kv_cache_config",
+    parameters=("self", "vllm_config"),
+    backends=ALL_BACKENDS,
+    why="The host gives every full-attention layer --block-size, which suits the target's backend.",
+    remove_when="The host asks a draft layer's backend for its block size.",
+    replace=_with_runnable_blocks,
+    worker_only=True,
+)

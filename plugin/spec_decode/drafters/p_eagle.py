@@ -1,0 +1,133 @@
+"""P-EAGLE: an EAGLE-3 head that drafts from masks, all in one pass.
+
+Each position takes the target's features there and the token after it. A mask row takes the mask
+token and a learned stand-in for the features, `mask_hidden`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .base import Drafter, Shapes
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from vllm.config import SpeculativeConfig, VllmConfig
+
+MASK_KEYS = ("ptd_token_id", "mask_token_id", "pard_token")
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+class PEagle(Drafter):
+    name = "P-EAGLE"
+    method = "volley_eagle"
+    parallel = True
+    shift = 1
+
+    def __init__(self, hf_config: Any) -> None:
+        super().__init__(hf_config)
+        key = next((key for key in MASK_KEYS if hasattr(hf_config, key)), None)
+        if key is None:
+            raise ValueError(
+                'The drafter is an EAGLE-3 head with no mask token. Use "method": "eagle3" without '
+                '"parallel_drafting", or, if it is P-EAGLE, add ptd_token_id to its config.json.'
+            )
+        self.mask_token_id = self._mask_token(key, getattr(hf_config, key))
+        self.settings = hf_config.to_dict() | (getattr(hf_config, "eagle_config", None) or {})
+        self.target_size = self.settings.get("target_hidden_size") or hf_config.hidden_size
+        self.is_qwen3 = "Qwen3ForCausalLM" in "".join(hf_config.architectures or ())
+
+    @classmethod
+    def recognises(cls, hf_config: Any) -> bool:
+        names = "".join(hf_config.architectures or ()).lower()
+        is_head = hasattr(hf_config, "ptd_token_id") or hasattr(hf_config, "draft_vocab_size")
+        served_by_host = any(kind in names for kind in ("dflash", "dspark", "dspine", "lilicorr"))
+        return "eagle3" in names or "peagle" in names or (is_head and not served_by_host)
+
+    @classmethod
+    def register(cls) -> None:
+        from vllm import ModelRegistry
+        from vllm.transformers_utils.configs.speculators import algos
+
+        @algos.register_speculator("peagle")
+        def flatten(config_dict: dict[str, Any], pre_trained_config: dict[str, Any]) -> None:
+            algos.update_eagle3({"norm_before_residual": False} | config_dict, pre_trained_config)
+            key = next((key for key in MASK_KEYS if key in config_dict), "mask_token_id")
+            pre_trained_config[key] = config_dict.get(key)
+
+        for name in ("PEagleLlamaForCausalLM", "PEagleQwen3ForCausalLM"):
+            ModelRegistry.register_model(name, f"{__name__}_model:{name}")
+
+    def adapt_config(self) -> None:
+        self.config.architectures = [f"PEagle{'Qwen3' if self.is_qwen3 else 'Llama'}ForCausalLM"]
+        self.config.target_hidden_size = self.target_size
+        if layer_ids := self.settings.get(LAYER_IDS):
+            self.config.update({LAYER_IDS: layer_ids, "num_aux_hidden_states": len(layer_ids)})
+
+    def check(self, spec: SpeculativeConfig) -> None:
+        self._check_hidden_size(self.target_size, spec)
+        depth = spec.target_model_config.get_total_num_hidden_layers()
+        layer_ids = self.settings.get(LAYER_IDS) or [2, depth // 2, depth - 3]  # The host's default
+        if len(set(layer_ids) & set(range(depth + 1))) < len(layer_ids):
+            raise ValueError(
+                f"The P-EAGLE drafter reads the target after layers {layer_ids}, but these must "
+                f"differ and lie from 0 to {depth}. Choose a drafter trained on this target."
+            )
+
+    def weight_name(self, stored_name: str) -> str:
+        return stored_name.replace("midlayer.", "layers.0.")
+
+    def weight_shapes(self, found: Collection[str]) -> Shapes:
+        config, setting = self.config, self.settings.get
+        width, inner, vocab = config.hidden_size, config.intermediate_size, config.vocab_size
+        head_size = setting("head_dim") or width // config.num_attention_heads
+        queries = head_size * config.num_attention_heads
+        keys = head_size * (setting("num_key_value_heads") or config.num_attention_heads)
+        num_features, draft_vocab = setting("num_aux_hidden_states", 3), setting("draft_vocab_size")
+        features = num_features * self.target_size
+
+        weights: Shapes = {"embed_tokens": (vocab, width), "norm": (width,)}
+        others: Shapes = {"mask_hidden": (width,)}
+        if setting("use_aux_hidden_state", True):
+            weights["fc"], others["mask_hidden"] = (width, features), (features,)
+        if setting("norm_before_fc"):
+            weights["input_norm"] = (features,)
+        if setting("fc_norm"):
+            weights |= {f"fc_norm.{i}": (self.target_size,) for i in range(num_features)}
+        if draft_vocab not in (None, vocab):
+            others["d2t"] = (draft_vocab,)
+        if "d2t" in others or "lm_head.weight" in found:  # Otherwise it shares the target's.
+            weights["lm_head"] = (draft_vocab or vocab, width)
+        weights["layers.0.hidden_norm"] = (width,)
+        for i in range(config.num_hidden_layers):
+            inputs = 2 * width if i == 0 else width
+            layer: Shapes = {
+                "input_layernorm": (width,),
+                "self_attn.q_proj": (queries, inputs),
+                "self_attn.k_proj": (keys, inputs),
+                "self_attn.v_proj": (keys, inputs),
+                "self_attn.o_proj": (width, queries),
+                "post_attention_layernorm": (width,),
+                "mlp.gate_proj": (inner, width),
+                "mlp.up_proj": (inner, width),
+                "mlp.down_proj": (width, inner),
+            }
+            if self.is_qwen3:
+                layer |= {"self_attn.q_norm": (head_size,), "self_attn.k_norm": (head_size,)}
+            weights |= {f"layers.{i}.{name}": shape for name, shape in layer.items()}
+        return others | {f"{name}.weight": shape for name, shape in weights.items()}
+
+    def load_head(self, vllm_config: VllmConfig, target: nn.Module) -> nn.Module:
+        from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+
+        model = load_eagle_model(target, vllm_config)
+        with torch.no_grad():
+            self.mask_features = model.combine_hidden_states(model.mask_hidden)
+        return model
+
+    def features(self, model: Any, target_states: list[Tensor]) -> Tensor:
+        combined = model.combine_hidden_states(torch.cat(target_states, dim=-1))
+        return torch.cat([combined, self.mask_features])

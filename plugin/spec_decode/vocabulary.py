@@ -1,0 +1,50 @@
+"""Checks that a token id means the same to the drafter as to the target."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+FIX = "Choose a drafter that was made for the target's tokenizer"
+
+
+def check(target: ModelConfig, draft: ModelConfig) -> None:
+    from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
+
+    if target.skip_tokenizer_init or not any(
+        file_or_path_exists(draft.model, name, draft.revision) for name in TOKENIZER_FILES
+    ):
+        if draft.get_vocab_size() != target.get_vocab_size():
+            raise ValueError(
+                f"The drafter has {draft.get_vocab_size()} tokens and the target has "
+                f"{target.get_vocab_size()}, so it seems to use another tokenizer. {FIX}. If the "
+                "difference is only padding, give both models their tokenizer files."
+            )
+        return
+
+    ours = _ordinary_tokens(cached_tokenizer_from_config(target))
+    theirs = _ordinary_tokens(
+        get_tokenizer(
+            draft.model,
+            tokenizer_mode=target.tokenizer_mode,
+            trust_remote_code=target.trust_remote_code,
+            revision=draft.revision,
+        )
+    )
+    if differing := [i for i in sorted(ours.keys() & theirs.keys()) if ours[i] != theirs[i]]:
+        first = differing[0]
+        raise ValueError(
+            f"The drafter uses another tokenizer: {len(differing)} tokens differ, such as {first}, "
+            f"which is {theirs[first]!r} to it and {ours[first]!r} to the target. {FIX}."
+        )
+
+
+def _ordinary_tokens(tokenizer: Any) -> dict[int, str]:
+    """Models of one family often rename the special ones, at little cost in acceptance."""
+    special = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
+    return {i: token for token, i in tokenizer.get_vocab().items() if i not in special}

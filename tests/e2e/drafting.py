@@ -1,0 +1,64 @@
+"""Checking an engine's drafts against an independent version of its drafter."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from tests import heads
+from tests.e2e import oracle
+from tests.e2e.engines import SMALL, generate
+from tests.models import make_tiny
+
+K = 4
+PARD = {"pard_token": heads.MASK, "spd_type": "pard"}
+MIXED_LAYERS = {
+    "model_type": "ministral",
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+
+
+class Drafter(NamedTuple):
+    path: str
+    # From a context and a count to the drafts expected.
+    drafts: Any
+    passes: int
+
+
+def language_model(folder, target=None, **config):
+    """A perturbed copy of the tiny target, unless `config` changes its shape."""
+    path = make_tiny(folder, noise=0.005, **config)
+    if "pard_token" in config:
+        return Drafter(path, partial(oracle.pard_drafts, path), 1)
+    return Drafter(path, partial(oracle.greedy_tokens, path), K)
+
+
+def p_eagle(folder, target, speculators=False, **settings):
+    head = heads.PEagle(**settings)
+    path = heads.save(folder, *head.checkpoint(speculators))
+    return Drafter(path, partial(head.drafts, oracle.load(target)), 1)
+
+
+def mlp(folder, target, prefix="", **settings):
+    head = heads.Mlp(**settings)
+    path = heads.save(folder, *head.checkpoint(prefix))
+    return Drafter(path, partial(head.drafts, oracle.load(target)), K)
+
+
+def watch(llm, prompts, params, answers=()):
+    """Generates, and returns the results and the steps. See `DraftSpy.watch_drafts`."""
+    texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=False)]
+    llm.collective_rpc("watch_drafts", args=(texts,))
+    results = generate(llm, prompts, params)
+    (steps,) = llm.collective_rpc("watched_drafts")
+    return results, steps
+
+
+def wrong_drafts(drafter, steps):
+    guesses = [guess for _, _, guesses in steps for guess in guesses]
+    assert guesses
+    return [
+        (context, drafts)
+        for context, drafts in guesses
+        if (usable := min(K, SMALL["max_model_len"] - len(context))) > 0
+        and drafts[:usable] != drafter.drafts(context, usable)
+    ]

@@ -1,0 +1,135 @@
+"""Every format of drafter on a tiny target, each started the way that its users spell it."""
+
+from functools import partial
+
+import pytest
+from vllm import SamplingParams
+
+from tests.e2e.drafting import PARD, K, language_model, mlp, p_eagle, watch, wrong_drafts
+from tests.e2e.engines import (
+    accepted_by_position,
+    generate,
+    greedy,
+    tiny_engine,
+    tiny_prompts,
+    tokens_of,
+    volley,
+)
+
+FORMATS = {
+    "sequential": (language_model, {}),
+    "pard, with more layers than the target": (
+        partial(language_model, num_hidden_layers=7, **PARD),
+        {"method": "draft_model", "parallel_drafting": True},
+    ),
+    "p-eagle, flat, with a reduced vocabulary": (
+        partial(p_eagle, draft_vocab=25, norm_before_fc=True, norm_before_residual=True),
+        {"method": "eagle3", "parallel_drafting": True},
+    ),
+    "p-eagle, speculators, of several qwen3 layers": (
+        partial(
+            p_eagle, speculators=True, model_type="qwen3", num_layers=3, taps=[0, 2], fc_norm=True
+        ),
+        {},
+    ),
+    "mlp": (mlp, {"method": "mlp_speculator"}),
+    "mlp, tied, scaled and prefixed": (
+        partial(mlp, inner_dim=50, tie_weights=True, scale_input=True, prefix="speculator."),
+        {},
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def pair(request, target, tmp_path_factory):
+    make, spelling = FORMATS[request.param]
+    drafter = make(tmp_path_factory.mktemp("drafter"), target)
+    spec = volley(drafter.path, K, draft_weights="original") | spelling
+    with tiny_engine(target, speculative_config=spec) as llm:
+        yield llm, drafter
+
+
+def test_drafts_equal_plain_torch_through_rejections_chunks_and_mixed_batches(pair, plain):
+    (llm, drafter), prompts = pair, tiny_prompts()
+    answers = tokens_of(generate(plain, prompts, greedy(30)))
+    results, steps = watch(llm, prompts, greedy(30), answers)
+    assert not wrong_drafts(drafter, steps)
+    assert tokens_of(results) == answers
+    assert all(0 < share < 1 for share in accepted_by_position(llm))
+
+
+def test_a_prefix_hit_finds_no_scratch_in_the_drafters_cache(pair):
+    (llm, drafter), prompts = pair, tiny_prompts([10, 45, 100], seed=1)
+    answers = tokens_of(generate(llm, prompts, greedy(40)))
+    continued = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+    results, steps = watch(llm, continued, greedy(8))
+    assert not wrong_drafts(drafter, steps)
+    assert [result.num_cached_tokens for result in results] == [48, 80, 128]
+
+
+def test_a_prompt_that_branches_at_a_blocks_edge_gets_its_own_drafts(pair):
+    (llm, drafter), (shared,) = pair, tiny_prompts([32], seed=6)
+    for token in range(4):
+        _, steps = watch(llm, [[*shared, token, 1]], greedy(6))
+        assert not wrong_drafts(drafter, steps)
+
+
+def test_a_step_has_one_attention_update_for_each_pass_that_attends(pair):
+    llm, drafter = pair
+    _, steps = watch(llm, tiny_prompts([20, 90], seed=2), greedy(10))
+    num_groups = len(llm.collective_rpc("block_sizes")[0]["draft"])
+    assert {tuple(step[:2]) for step in steps} == {(drafter.passes, drafter.passes * num_groups)}
+
+
+def test_output_runs_cleanly_up_to_the_end_of_the_context(pair, plain):
+    (llm, drafter), prompts = pair, tiny_prompts([240, 250, 253, 255], seed=3)
+    answers = tokens_of(generate(plain, prompts, greedy(50)))
+    results, steps = watch(llm, prompts, greedy(50), answers)
+    assert not wrong_drafts(drafter, steps)
+    assert list(map(len, answers)) == [16, 6, 3, 1]
+    assert tokens_of(results) == answers
+
+
+def test_seeded_samples_and_log_probabilities_are_plain_decodings(pair, plain):
+    settings = [
+        {"temperature": 1.0, "n": 2},
+        {"temperature": 0.7, "top_p": 0.9, "logprobs": 3},
+        {"temperature": 1.3, "top_k": 5, "prompt_logprobs": 1},
+        {"temperature": 0.8, "min_p": 0.2, "stop_token_ids": [3, 9], "min_tokens": 6},
+        {"temperature": 0.0, "repetition_penalty": 1.5, "frequency_penalty": 0.3},
+        {"temperature": 0.9, "presence_penalty": 1.0, "logit_bias": {5: 2.0}},
+        {"temperature": 1.0, "allowed_token_ids": [1, 2, 3, 4]},
+    ]
+    params = [
+        SamplingParams(seed=seed, max_tokens=30, detokenize=False, **setting)
+        for seed, setting in enumerate(settings)
+    ]
+    prompts = tiny_prompts([5, 20, 90, 16, 33, 8, 40], seed=4)
+
+    def details(results):
+        return [
+            (result.prompt_logprobs, list(output.token_ids), output.logprobs, output.finish_reason)
+            for result in results
+            for output in result.outputs
+        ]
+
+    expected = generate(plain, prompts, params)
+    answers = [list(result.outputs[0].token_ids) for result in expected]
+    assert details(watch(pair[0], prompts, params, answers)[0]) == details(expected)
+
+
+def test_a_hot_drafter_draws_the_noise_of_the_position_that_it_drafts(pair):
+    """So hot that noise alone decides, even an untrained drafter then agrees with the target."""
+    llm, _ = pair
+    params = SamplingParams(temperature=2, seed=0, max_tokens=40)
+    llm.collective_rpc("overheat")
+    (result,), steps = watch(llm, [[1, 2, 3]], params)
+    text = [1, 2, 3, *result.outputs[0].token_ids]
+    pairs = [
+        pair
+        for _, _, guesses in steps
+        for context, drafts in guesses
+        for pair in zip(drafts, text[len(context) :], strict=False)
+    ]
+    # A reduced vocabulary holds 25 of the 40 tokens.
+    assert sum(draft == token for draft, token in pairs) > 0.4 * len(pairs)
