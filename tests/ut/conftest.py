@@ -1,5 +1,10 @@
-import pytest
+import itertools
 
+import pytest
+from vllm import EngineArgs
+
+from tests import heads
+from tests.models import make_tiny
 from vllm_volley.ops import cpu
 from vllm_volley.ops.cpu import library
 
@@ -14,3 +19,23 @@ def instruction_set(request, monkeypatch):
     cpu.install()
     yield request.param
     library.active.cache_clear()
+
+
+@pytest.fixture
+def configure(tmp_path):
+    """Builds an engine's config. `drafter` is a tiny model's settings, or a head's checkpoint."""
+    folders = (tmp_path / str(index) for index in itertools.count())
+
+    def configure(engine=(), drafter=None, **spec):
+        if isinstance(drafter, dict):
+            spec = {"method": "volley", "model": make_tiny(next(folders), **drafter)} | spec
+        elif drafter:
+            spec = {"method": "volley", "model": heads.save(next(folders), *drafter)} | spec
+        arguments = {
+            "model": make_tiny(next(folders)),
+            "skip_tokenizer_init": True,
+            "speculative_config": spec or None,
+        }
+        return EngineArgs(**arguments | dict(engine)).create_engine_config()
+
+    return configure

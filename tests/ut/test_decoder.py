@@ -65,9 +65,12 @@ def test_fused_decoder_gives_the_bits_of_its_ops(dtype, int8, instruction_set):
     embeddings = op_cases.randn(dtype, 21, WIDTH)
 
     expected, residual = embeddings, torch.zeros_like(embeddings)
+    sums = [embeddings]
     for layer, batch in zip(layers, batches, strict=True):
         expected = run_op_by_op(layer, expected, residual, positions, batch)
+        sums.append(expected + residual)
 
-    fused = Decoder(layers)(embeddings, positions, batches)
-    assert torch.equal(fused[0], expected)
-    assert torch.equal(fused[1], residual)
+    for taps in ((), (1,), (2, 0, 1)):
+        fused = Decoder(layers)(embeddings, positions, batches, taps)
+        wanted = expected, residual, [sums[tap] for tap in sorted(taps)]
+        torch.testing.assert_close(fused, wanted, atol=0, rtol=0)

@@ -25,21 +25,23 @@ def test_layout_is_kept_tokens_then_the_next_token_then_masks(seed):
     num_reqs, num_drafts, block_size = rng.randint(1, 5), rng.randint(0, 4), rng.choice([4, 16, 48])
     table = [rng.sample(range(500), 20) for _ in range(num_reqs)]
     sources = [rng.choices(range(100), k=rng.randint(1, 9)) for _ in table]
-    kept = [rng.randint(0, len(source)) for source in sources]
+    shift = seed % 2
+    kept = [rng.randint(shift, len(source)) for source in sources]
     firsts = [rng.randrange(60) for _ in table]
     nexts = [100 + request for request in range(num_reqs)]
     rows = [
-        [*source[:count], token, *[MASK] * 20][: len(source) + rng.randint(0, num_drafts)]
+        [*source[shift:count], token, *[MASK] * 20][: len(source) + rng.randint(0, num_drafts)]
         for source, count, token in zip(sources, kept, nexts, strict=True)
     ]
     starts = starts_of(rows)
     input_ids, seq_lens = int32([0] * starts[-1]), int32([0] * num_reqs)
-    positions, slots = torch.zeros(2, starts[-1], dtype=torch.int64)
+    positions, source_rows, slots = torch.zeros(3, starts[-1], dtype=torch.int64)
     sample_indices = torch.zeros(num_reqs, num_drafts, dtype=torch.int64)
 
     ops.lay_out_draft(
         input_ids,
         positions,
+        source_rows,
         slots,
         seq_lens,
         sample_indices,
@@ -50,6 +52,7 @@ def test_layout_is_kept_tokens_then_the_next_token_then_masks(seed):
         int32(kept),
         torch.tensor(nexts),
         MASK,
+        shift,
         int32(table),
         block_size,
     )
@@ -61,9 +64,12 @@ def test_layout_is_kept_tokens_then_the_next_token_then_masks(seed):
         assert slots[begin:end].tolist() == [
             table[i][place // block_size] * block_size + place % block_size for place in places
         ]
+        assert source_rows[begin:end].tolist() == [
+            starts_of(sources)[i] + row if row < kept[i] else -1 for row in range(end - begin)
+        ]
         assert seq_lens[i] == places.stop
         assert sample_indices[i].tolist() == [
-            min(begin + kept[i] + depth, end - 1) for depth in range(num_drafts)
+            min(begin + kept[i] - shift + depth, end - 1) for depth in range(num_drafts)
         ]
 
 

@@ -1,54 +1,130 @@
 """What the user's arguments become, and which are refused, before any engine starts."""
 
-import itertools
-
 import pytest
 from vllm import EngineArgs
 
-from tests.models import TINY_VOCAB, make_tiny
-from vllm_volley.spec_decode import config as spec_config
+from tests import heads
+from tests.models import SMOLLM, TINY_VOCAB, add_tokenizer, make_tiny
+from vllm_volley.spec_decode import options
 
 
-@pytest.fixture
-def configure(tmp_path):
-    folders = (tmp_path / str(index) for index in itertools.count())
+def changed(checkpoint, changes):
+    """An ellipsis removes the key."""
+    config, weights = checkpoint
+    return {key: value for key, value in (config | changes).items() if value is not ...}, weights
 
-    def configure(engine=(), drafter=None, **spec):
-        if drafter is not None:
-            spec = {"method": "volley", "model": make_tiny(next(folders), **drafter)} | spec
-        arguments = {
-            "skip_tokenizer_init": True,
-            "speculative_config": spec or None,
-            **dict(engine),
-        }
-        return EngineArgs(make_tiny(next(folders)), **arguments).create_engine_config()
 
-    return configure
+def p_eagle(speculators=False, **changes):
+    return changed(heads.PEagle().checkpoint(speculators), changes)
+
+
+def mlp(**changes):
+    return changed(heads.Mlp().checkpoint(), changes)
 
 
 def test_a_drafter_needs_no_other_setting(configure):
     spec = configure(drafter={}).speculative_config
     assert spec.num_speculative_tokens == 5
     assert spec.max_num_new_slots_for_drafting == 1
-    assert spec_config.Options.parse(spec.speculator_options) == ("exact", False, "int8")
+    assert options.Options.parse(spec.speculator_options) == ("exact", False, "int8")
 
 
-def test_the_scheduler_leaves_room_for_a_parallel_drafters_masks(configure):
-    spec = configure(drafter={"pard_token": 0}, num_speculative_tokens=7).speculative_config
-    assert spec.max_num_new_slots_for_drafting == 7
+@pytest.mark.parametrize(
+    ("drafter", "spelling", "method", "extra_rows"),
+    [
+        ({"pard_token": 0}, {}, "volley_model", 4),
+        (
+            {"pard_token": 0},
+            {"method": "draft_model", "parallel_drafting": True},
+            "volley_model",
+            4,
+        ),
+        ({"pard_token": 0}, {"method": None, "parallel-drafting": True}, "volley_model", 4),
+        (p_eagle(), {"method": "eagle3", "parallel_drafting": True}, "volley_eagle", 3),
+        (p_eagle(architectures=["LlamaForCausalLMEagle3"]), {}, "volley_eagle", 3),
+        (p_eagle(speculators=True), {"method": None}, "volley_eagle", 3),
+        (mlp(), {"method": "mlp_speculator", "draft_tensor_parallel_size": 1}, "volley_mlp", 0),
+        (mlp(architectures=...), {"method": None}, "volley_mlp", 0),
+        (None, {"method": "volley"}, "volley_ngram", 0),
+    ],
+)
+def test_every_spelling_reaches_volley_with_its_options_and_room_for_its_masks(
+    drafter, spelling, method, extra_rows, configure
+):
+    given = {"draft_weights": "original"}
+    config = configure((), drafter, num_speculative_tokens=4, speculator_options=given, **spelling)
+    spec = config.speculative_config
+    assert (spec.custom_method, spec.max_num_new_slots_for_drafting) == (method, extra_rows)
+    assert spec.speculator_options == given
+
+
+def test_the_method_may_come_from_its_own_flag(configure, tmp_path):
+    flags = {"spec_method": "draft_model", "spec_model": make_tiny(tmp_path / "pard", pard_token=0)}
+    spec = configure(flags, parallel_drafting=True).speculative_config
+    assert spec.custom_method == "volley_model"
+
+
+@pytest.mark.parametrize("spec", [None, {"method": "volley"}])
+def test_a_speculators_checkpoint_may_stand_in_for_its_target(spec, tmp_path):
+    config, weights = p_eagle(speculators=True, target_hidden_size=576)
+    config["transformer_layer_config"]["vocab_size"] = 49152
+    path = heads.save(tmp_path, config, weights)
+    engine = EngineArgs(path, speculative_config=spec).create_engine_config()
+    assert engine.model_config.model == SMOLLM
+    assert engine.speculative_config.custom_method == "volley_eagle"
+    assert engine.speculative_config.num_speculative_tokens == 3
+
+
+@pytest.mark.parametrize("method", ["draft_model", None])
+def test_a_config_that_the_host_serves_is_left_to_it(method, configure):
+    config = configure(drafter={"pard_token": 0}, method=method, num_speculative_tokens=2)
+    assert config.speculative_config.custom_method is None
+
+
+def test_an_mlp_drafts_with_every_stage_and_does_not_shorten_the_context(configure, tmp_path):
+    target = make_tiny(tmp_path / "long", max_position_embeddings=9000)
+    config = configure({"model": target}, heads.Mlp(n_predict=3).checkpoint())
+    assert config.speculative_config.num_speculative_tokens == 3
+    assert config.model_config.max_model_len == 9000
+
+
+def test_tokenizers_may_differ_only_in_their_special_tokens(configure, tmp_path):
+    words = [f"w{i}" for i in range(30)]
+    target = add_tokenizer(make_tiny(tmp_path / "target"), words, special=["<end>"])
+
+    def draft_with(*tokenizer):
+        drafter = add_tokenizer(make_tiny(tmp_path / f"drafter{tokenizer[0][1]}"), *tokenizer)
+        return configure(
+            {"model": target, "skip_tokenizer_init": False}, method="volley", model=drafter
+        )
+
+    assert draft_with(words, ["<stop>", "<think>"]).speculative_config
+    with pytest.raises(ValueError, match=r"another tokenizer: 2 tokens.* 1, which is 'w2' to it"):
+        draft_with(["w0", "w2", "w1", *words[3:]])
 
 
 def test_another_platform_gets_only_what_the_host_can_do(monkeypatch):
-    monkeypatch.setattr(spec_config, "current_platform", object())
-    assert spec_config.Options.parse(None) == ("rejection", False, "original")
+    monkeypatch.setattr(options, "current_platform", object())
+    assert options.Options.parse(None) == ("rejection", False, "original")
     with pytest.raises(ValueError, match="cannot be 'int8' on this backend"):
-        spec_config.Options.parse({"draft_weights": "int8"})
+        options.Options.parse({"draft_weights": "int8"})
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"method": "volley", "num_speculative_tokens": 3}, 'Add "model"'),
+        ({"method": "mlp_speculator"}, 'Add "model"'),
+        ({"drafter": {}, "method": "draft_model", "parallel_drafting": True}, "PARD or P-EAGLE"),
+        ({"drafter": {"vocab_size": 50}}, "50 tokens.*another tokenizer"),
+        ({"drafter": p_eagle(ptd_token_id=TINY_VOCAB)}, "ptd_token_id is 40.*0 to 39"),
+        ({"drafter": p_eagle(speculators=True, mask_token_id=None)}, "mask_token_id is None"),
+        ({"drafter": p_eagle(ptd_token_id=...)}, 'no mask token. Use "method": "eagle3"'),
+        ({"drafter": p_eagle(target_hidden_size=64)}, "hidden size of 64, but .* has 72"),
+        ({"drafter": p_eagle(eagle_aux_hidden_state_layer_ids=[1, 2, 9])}, "from 0 to 3"),
+        ({"drafter": mlp(emb_dim=64)}, "hidden size of 64, but .* has 72"),
+        ({"drafter": mlp(), "num_speculative_tokens": 10}, "is 10.*only 5 stages"),
+        ({"drafter": mlp(vocab_size=32000)}, "another tokenizer"),
+        ({"method": "volley", "speculator_options": {"aceptance": 1}}, "mean 'acceptance'"),
         ({"drafter": {"pard_token": TINY_VOCAB}}, "pard_token is 40.*0 to 39"),
         ({"drafter": {"pard_token": -1}}, "pard_token is -1"),
         ({"drafter": {"pard_token": "3"}}, "pard_token is '3'"),
@@ -58,7 +134,7 @@ def test_another_platform_gets_only_what_the_host_can_do(monkeypatch):
         ({"drafter": {}, "speculator_options": {"draft_weights": "int4"}}, '"int8", "original"'),
         ({"drafter": {}, "draft_sample_method": "probabilistic"}, "draft_sample_method. Remove"),
         ({"drafter": {}, "rejection_sample_method": "block"}, "rejection_sample_method='block'"),
-        ({"method": "ngram", "num_speculative_tokens": 3}, "method 'ngram'. Use"),
+        ({"method": "suffix", "num_speculative_tokens": 3}, "method 'suffix'. Use"),
         ({"engine": {"block_size": 8}}, "--block-size to a multiple of 16"),
         ({"engine": {"tensor_parallel_size": 2}}, "more than one worker"),
         ({"engine": {"enable_lora": True}}, "LoRA"),

@@ -8,16 +8,25 @@ from vllm_volley.patch import ledger
 @pytest.fixture
 def make_patch(monkeypatch):
     monkeypatch.setattr(ledger, "_applied", set())
-    return lambda **fields: dataclasses.replace(ledger.PATCHES[0], **fields)
+
+    def make_patch(calls, **fields):
+        def replace(target):
+            calls.append(target)
+            return target
+
+        return dataclasses.replace(ledger.PATCHES[0], replace=replace, **fields)
+
+    return make_patch
 
 
-def test_a_patch_is_applied_once_and_only_on_its_backends(make_patch):
+def test_a_patch_is_applied_once_and_only_where_it_belongs(make_patch):
     calls = []
-    patches = (make_patch(apply=calls.append),)
-    ledger.apply("cuda", patches)
+    patches = (make_patch(calls, worker_only=True),)
+    ledger.apply("other", worker=True, patches=patches)
+    ledger.apply("cpu", patches=patches)
     assert not calls
-    ledger.apply("cpu", patches)
-    ledger.apply("cpu", patches)
+    ledger.apply("cpu", worker=True, patches=patches)
+    ledger.apply("cpu", worker=True, patches=patches)
     assert [target.__name__ for target in calls] == ["TritonPlaceholder"]
 
 
@@ -27,7 +36,7 @@ def test_a_patch_is_applied_once_and_only_on_its_backends(make_patch):
 )
 def test_a_changed_host_is_refused_before_anything_is_patched(change, problem, make_patch):
     calls = []
-    patches = make_patch(apply=calls.append), make_patch(name="stale", **change)
+    patches = make_patch(calls), make_patch(calls, name="stale", **change)
     with pytest.raises(RuntimeError, match=rf"'stale'.*{problem}.*vLLM 0\.35"):
-        ledger.apply("cpu", patches)
+        ledger.apply("cpu", patches=patches)
     assert not calls

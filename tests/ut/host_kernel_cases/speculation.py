@@ -1,0 +1,121 @@
+"""Verification, and the host's own drafters."""
+
+from types import SimpleNamespace
+
+import torch
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
+from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator
+from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eagle
+
+from tests.ut.host_kernel_cases.common import CPU, VOCAB, case, int32, ints, step
+
+
+@case
+def verification():
+    s = step()
+    gathered = rejection_sampler.gather_draft_sampled(
+        ints(VOCAB, 16), s.positions, s.logits_indices, s.row_states, s.depths, s.prefill_lens
+    )
+    flat, sampled = torch.zeros(10, dtype=torch.int64), ints(VOCAB, 4, 4, dtype=torch.int64)
+    rejection_sampler._flatten_sampled_kernel[(4,)](
+        flat, sampled, 4, int32([3, 1, 1, 0]), s.cu_num_logits, num_warps=1
+    )
+    return [*gathered, flat]
+
+
+@case
+def draft_model_inputs():
+    s = step()
+    buffers = SimpleNamespace(query_start_loc=ints(9, 7), seq_lens=ints(9, 6))
+    outputs = [ints(9, 24), ints(9, 24, dtype=torch.int64), ints(9, 6, dtype=torch.int64)]
+    batch = SimpleNamespace(
+        num_reqs=4,
+        num_tokens=16,
+        query_start_loc=s.query_start_loc,
+        query_start_loc_np=s.query_start_loc.numpy(),
+        input_ids=ints(VOCAB, 16),
+        positions=s.positions,
+        idx_mapping=s.states,
+        seq_lens=s.seq_lens,
+    )
+    last_sampled = ints(VOCAB, 6, 1, dtype=torch.int64)
+    speculator.prepare_prefill_inputs(
+        buffers, batch, last_sampled, int32([1, 0, 3, 0]), *outputs, 6, 24
+    )
+    return [*outputs, buffers.query_start_loc, buffers.seq_lens]
+
+
+@case
+def eagle_inputs():
+    s, outputs = step(), []
+    buffers = SimpleNamespace(
+        input_ids=ints(9, 20),
+        positions=ints(9, 20, dtype=torch.int64),
+        query_start_loc=ints(9, 7),
+        seq_lens=ints(9, 6),
+    )
+    batch = SimpleNamespace(
+        num_reqs=4,
+        input_ids=ints(VOCAB, 16),
+        positions=s.positions,
+        idx_mapping=s.states,
+        query_start_loc=s.query_start_loc,
+        seq_lens=s.seq_lens,
+    )
+    last_rows, sample_positions, drafts = (
+        ints(9, *shape, dtype=torch.int64) for shape in ([6], [6], [6, 3])
+    )
+    current, rejected, hidden = torch.tensor(5), int32([1, 0, 3, 0]), torch.randn(6, 1030)
+
+    def record():
+        state = *vars(buffers).values(), last_rows, sample_positions, drafts, current, hidden
+        outputs.extend(tensor.clone() for tensor in state)
+
+    newest = ints(VOCAB, 6, 1, dtype=torch.int64), ints(VOCAB, 1, 6)
+    eagle.prepare_prefill_inputs(
+        last_rows, current, buffers, batch, int32([3, 1, 1, 0]), rejected, *newest, 6
+    )
+    record()
+    buffers.positions[:4] = torch.tensor([22, 9, 11, 23])
+    proposer = SimpleNamespace(
+        draft_tokens=drafts,
+        input_buffers=buffers,
+        sample_src_positions=sample_positions,
+        max_model_len=24,
+        max_num_reqs=6,
+        advance_draft_positions=True,
+    )
+    eagle.TargetDependentARSpeculator._prepare_decode_inputs(
+        proposer, batch, rejected, 4, False, None
+    )
+    record()
+    for _ in range(2):
+        new = ints(VOCAB, 4, dtype=torch.int64), current.add_(1), torch.randn(4, 1030)
+        eagle.update_draft_inputs(*new, drafts, hidden, buffers, sample_positions, 4, int32(24), 3)
+        record()
+    return outputs
+
+
+@case
+def ngram_drafts():
+    s, outputs = step(), []
+    states = SimpleNamespace(
+        all_token_ids=SimpleNamespace(gpu=ints(3, 6, 100)),
+        total_len=SimpleNamespace(gpu=int32([0, 2, 70, 0, 100, 12])),
+    )
+    for shortest, longest in ((1, 5), (3, 3)):
+        config = SimpleNamespace(
+            speculative_config=SimpleNamespace(
+                num_speculative_tokens=5, prompt_lookup_min=shortest, prompt_lookup_max=longest
+            ),
+            scheduler_config=SimpleNamespace(max_num_seqs=6),
+            model_config=SimpleNamespace(max_model_len=100),
+        )
+        batch, last = SimpleNamespace(num_reqs=4, idx_mapping=s.states), torch.arange(10, 16)
+        outputs.append(
+            NgramGPUSpeculator(config, CPU, states).propose(
+                batch, None, None, None, None, int32([3, 1, 1, 0]), None, last, None, None, None
+            )
+        )
+    return outputs
