@@ -143,6 +143,8 @@ def _drafter(spec: SpeculativeConfig) -> drafters.Drafter:
 
 
 def _adapt(host_overrides: Callable[[Any], Any], hf_config: Any) -> Any:
+    # The host's overrides need one, but an MLP speculator saved from its config alone has none.
+    hf_config.architectures = hf_config.architectures or [""]
     hf_config = host_overrides(hf_config)
     drafters.recognise(hf_config).adapt_config()
     return hf_config

@@ -81,7 +81,8 @@ def _speculation_limits(spec: SpeculativeConfig) -> Iterator[Limit]:
     ):
         value = getattr(spec, name)
         yield value != default, f"{name}={value!r}", "Remove it from the speculative config"
-    yield from _model_limits(spec.draft_model_config)
+    if spec.draft_model_config is not None:
+        yield from _model_limits(spec.draft_model_config)
 
 
 def check_attention(selected_backend: Any, layer: AttentionSelectorConfig) -> None:

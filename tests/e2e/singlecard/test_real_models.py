@@ -52,7 +52,6 @@ def test_an_int8_drafter_misses_some_drafts_and_changes_no_token(model, drafter)
     with engine(model, speculative_config=volley(drafter)) as llm:
         assert llm.collective_rpc("weight_dtypes") == [["torch.float32", "torch.int8"]]
         assert tokens_of(generate(llm, prompts, greedy(NEW_TOKENS))) == answers
-        print(f"accepted {acceptance(llm):.4f}")
         assert 0.3 < acceptance(llm) < 1
 
 

@@ -6,12 +6,25 @@ from types import SimpleNamespace
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401
 from triton.runtime.interpreter import InterpretedFunction
+from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.metrics import logits
 
 from tests.ut.host_kernel_cases import CASES, SEEDS, run
 
+
+class WithOwnArguments:
+    """For a grid function that writes to the arguments, which the interpreter would then use."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return self.kernel[lambda arguments: grid(dict(arguments))]
+
+
 assert isinstance(logits._num_nans_kernel, InterpretedFunction)
 logits.libdevice = SimpleNamespace(isnan=lambda x: x != x)  # The interpreter has no libdevice.
 mamba_utils._TEMPORAL_TILES = 1  # It takes as long over an idle tile as over a busy one.
+causal_conv1d._causal_conv1d_fwd_kernel = WithOwnArguments(causal_conv1d._causal_conv1d_fwd_kernel)
 torch.save({(name, seed): run(name, seed) for name in CASES for seed in SEEDS}, sys.argv[1])

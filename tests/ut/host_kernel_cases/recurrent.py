@@ -8,6 +8,7 @@ from vllm.model_executor.layers.mamba.ops.causal_conv1d import (
     causal_conv1d_fn,
     causal_conv1d_update,
 )
+from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -28,9 +29,13 @@ def convolving_prompts():
     (states, weight, bias), x = convolution(), torch.randn(30, CHANNELS)
     starts, blocks = int32([0, 1, 2, 13, 24, 30]), int32([3, 1, 6, 2, 0])
     resumes = torch.tensor([True, False, True, False, True])
+    plan = SimpleNamespace()
+    plan.nums_dict, plan.batch_ptr, plan.token_chunk_offset_ptr = compute_causal_conv1d_metadata(
+        starts, device=CPU
+    )
     outputs = [
-        causal_conv1d_fn(x.T, weight, added, states, starts, blocks, resumes, activation)[:, :24]
-        for added, activation in ((None, None), (bias, "silu"))
+        causal_conv1d_fn(x.T, weight, added, states, starts, blocks, resumes, act, metadata=plan)
+        for added, act in ((None, None), (bias, "silu"))
     ]
     saved = checkpoint.MambaPrefillCheckpointMetadata(
         int32([0, 0, 8, 2, 4]), int32([4, 0, 5, 7, 0])
@@ -38,7 +43,7 @@ def convolving_prompts():
     checkpoint.MambaPrefillCheckpointExporter(TAPS - 1).export(
         saved, raw_qkv=x, conv_state=states, cu_seqlens=starts
     )
-    return [*outputs, states]
+    return [*(output[:, :24] for output in outputs), states]
 
 
 @case
