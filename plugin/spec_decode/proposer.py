@@ -48,6 +48,9 @@ class DraftPass(NamedTuple):
 class Proposer(StandaloneARSpeculator):
     """Takes loading and buffers from the host's draft-model speculator, and replaces its step."""
 
+    # A backend sets this where reading a result costs less than running spare rows.
+    reads_rejections = False
+
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         ledger.apply("other", worker=True)  # Another's platform has not applied these.
@@ -159,12 +162,13 @@ class Proposer(StandaloneARSpeculator):
     def _first_pass(
         self, batch: InputBatch, newest: Tensor, num_rejected: Tensor, num_drafts: int
     ) -> DraftPass:
-        """A rejected draft keeps its row, as a spare mask, so that the host can count the rows."""
+        """Unless the host has read how many there are, rejected drafts stay on as spare masks."""
         starts = batch.query_start_loc[: batch.num_reqs + 1]
-        seq_lens = batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs]
+        dropped = num_rejected.numpy(force=True) if self.reads_rejections else 0
+        seq_lens = batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs] - dropped
         extra = np.clip(self.max_model_len - seq_lens, 0, self.drafter.extra_rows(num_drafts))
         return DraftPass(
-            num_rows=np.diff(batch.query_start_loc_np[: batch.num_reqs + 1]) + extra,
+            num_rows=np.diff(batch.query_start_loc_np[: batch.num_reqs + 1]) - dropped + extra,
             max_seq_lens=seq_lens + extra,
             first_positions=batch.positions[starts[:-1]],
             num_kept=starts.diff() - num_rejected,

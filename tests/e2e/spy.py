@@ -46,6 +46,9 @@ class DraftSpy:
         """For each step: its passes, its attention updates, and each (context, drafts)."""
         return self.draft_steps
 
+    def read_rejections(self, reads):
+        self.model_runner.speculator.reads_rejections = reads
+
     def overheat(self):
         """Takes temperature 2, the most that a request may ask for, to mean a million."""
         states = self.model_runner.sampler.sampling_states

@@ -25,6 +25,7 @@ class CpuWorker(Worker):
         self.device = torch.device("cpu")
         cpu.install()
         layers.install()
+        Proposer.reads_rejections = True
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )

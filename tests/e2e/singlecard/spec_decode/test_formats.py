@@ -49,8 +49,18 @@ def pair(request, target, tmp_path_factory):
         yield llm, drafter
 
 
+@pytest.fixture(params=["spare masks", "no spare rows"])
+def _rejected_rows(request, pair):
+    """An accelerator keeps a rejected draft's row, and the CPU drops it."""
+    pair[0].collective_rpc("read_rejections", args=(request.param == "no spare rows",))
+    yield
+    pair[0].collective_rpc("read_rejections", args=(True,))
+
+
+@pytest.mark.usefixtures("_rejected_rows")
 def test_drafts_equal_plain_torch_through_rejections_chunks_and_mixed_batches(pair, plain):
     (llm, drafter), prompts = pair, tiny_prompts()
+    llm.reset_prefix_cache()
     answers = tokens_of(generate(plain, prompts, greedy(30)))
     results, steps = watch(llm, prompts, greedy(30), answers)
     assert not wrong_drafts(drafter, steps)
@@ -81,6 +91,7 @@ def test_a_step_has_one_attention_update_for_each_pass_that_attends(pair):
     assert {tuple(step[:2]) for step in steps} == {(drafter.passes, drafter.passes * num_groups)}
 
 
+@pytest.mark.usefixtures("_rejected_rows")
 def test_output_runs_cleanly_up_to_the_end_of_the_context(pair, plain):
     (llm, drafter), prompts = pair, tiny_prompts([240, 250, 253, 255], seed=3)
     answers = tokens_of(generate(plain, prompts, greedy(50)))
