@@ -4,3 +4,7 @@ import os
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VOLLEY_BACKEND"] = "cpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=10, help="engines in the differential test")

@@ -1,8 +1,8 @@
 """Checkpoints for tests: the real ones by name, and tiny ones made on the spot."""
 
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE, WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,3 +47,17 @@ def add_tokenizer(folder, words=None, special=()):
     tokenizer.add_tokens(list(special), special_tokens=True)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+# A token for each character, where Ġ is a space. The one that is left ends the text.
+CHARACTERS = 'ĠHWabcdefghilnorstuw0123456789{}[]":,.-'
+END = len(CHARACTERS)
+
+
+def make_speaking(folder):
+    """The tiny target, with a tokenizer that can spell words and JSON."""
+    tokenizer = Tokenizer(BPE({character: i for i, character in enumerate(CHARACTERS)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    return make_tiny(folder, eos_token_id=END)

@@ -9,7 +9,7 @@ from .draft_layout import lay_out_draft
 from .linear import linear
 from .memcpy import batch_memcpy
 from .pointwise import rms_norm, rotary, silu_and_mul
-from .verify import accept_matching
+from .verify import accept_matching, prefer_typical
 
 __all__ = [
     "accept_matching",
@@ -17,6 +17,7 @@ __all__ = [
     "lay_out_draft",
     "linear",
     "paged_attention",
+    "prefer_typical",
     "rms_norm",
     "rotary",
     "silu_and_mul",

@@ -27,3 +27,19 @@ def accept_matching(
     guessed = (rows < last) & (chosen == inputs[torch.minimum(rows + 1, last)])
     num_sampled.copy_(guessed.cumprod(dim=1).sum(dim=1) + 1)
     sampled.copy_(torch.where(depth < num_sampled[:, None], chosen, -1))
+
+
+@op("samples")
+def prefer_typical(
+    samples: Tensor, logits: Tensor, drafts: Tensor, threshold: float, alpha: float
+) -> None:
+    """Replaces a row's sample with its draft if p(draft) > min(threshold, alpha * exp(-entropy)).
+
+    samples, drafts: [rows]. A draft outside the vocabulary, such as -1, is never taken.
+    logits: [rows, vocabulary]. A row with a NaN, or with no finite logit, takes no draft.
+    """
+    p = logits.softmax(dim=1, dtype=torch.float32)
+    bar = (alpha * torch.exp(-torch.special.entr(p).sum(dim=1))).clamp(max=threshold)
+    tokens = drafts.clamp(0, logits.shape[1] - 1).long()
+    typical = (tokens == drafts) & (p.gather(1, tokens[:, None])[:, 0] > bar)
+    samples.copy_(torch.where(typical, tokens, samples))

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..host import SUPPORTED_VERSION
 from . import (
+    beam_allowlists,
     draft_block_size,
     kv_block_copies,
     ngram_without_triton,
@@ -20,6 +21,7 @@ PATCHES = (
     triton_placeholder.PATCH,
     older_spellings.PATCH,
     p_eagle_as_model.PATCH,
+    beam_allowlists.PATCH,
     draft_block_size.PATCH,
     kv_block_copies.PATCH,
     state_copies.BEFORE_STEP,

@@ -1,9 +1,40 @@
 """Sends the speculative configs that vLLM no longer serves to the volley method."""
 
 import functools
+import re
 from typing import Any
 
 from .base import ALL_BACKENDS, Patch
+
+ACCEPTANCE_METHODS = {"rejection_sampler": "rejection", "typical_acceptance_sampler": "typical"}
+
+
+def _serves(method: str | None, model: Any) -> bool:
+    """Whether the volley method can take over a config that the host would otherwise serve."""
+    if method is None:  # The host tells its own heads by their names.
+        return model is not None and not re.search("eagle|dflash|dspark|mtp", model.lower())
+    return method in ("volley", "mlp_speculator", "draft_model", "ngram")
+
+
+def _take_acceptance(given: dict[str, Any]) -> dict[str, Any]:
+    """Removes the keys that used to choose a rule, and returns them as Volley's options."""
+    from ..spec_decode.options import POSTERIOR
+
+    if (name := given.pop("acceptance_method", None)) is None:
+        return {}
+    if not isinstance(name, str) or name not in ACCEPTANCE_METHODS:
+        raise ValueError(
+            f"acceptance_method cannot be {name!r}. Set it to one of: "
+            f"{', '.join(ACCEPTANCE_METHODS)}."
+        )
+    rule = ACCEPTANCE_METHODS[name]
+    if (other := (given.get("speculator_options") or {}).get("acceptance", rule)) != rule:
+        raise ValueError(
+            f"acceptance_method is {name!r}, but speculator_options has the acceptance {other!r}. "
+            "Remove one of them."
+        )
+    bars = {key: value for key in POSTERIOR if (value := given.pop(key, None)) is not None}
+    return {"acceptance": rule} | (bars if rule == "typical" else {})
 
 
 def _was_dropped(method: str | None, parallel: bool, model: Any, revision: str | None) -> bool:
@@ -31,16 +62,23 @@ def _with_older_spellings(create: Any) -> Any:
         given = {
             key.replace("-", "_"): value for key, value in (self.speculative_config or {}).items()
         }
-        if _was_dropped(
-            given.get("method", self.spec_method),
-            bool(given.get("parallel_drafting")),
-            given.get("model", self.spec_model),
-            given.get("revision"),
-        ):
+        method, model = given.get("method", self.spec_method), given.get("model", self.spec_model)
+        options = _take_acceptance(given)
+        parallel, revision = bool(given.get("parallel_drafting")), given.get("revision")
+        if _was_dropped(method, parallel, model, revision) or (options and _serves(method, model)):
+            if options:
+                given["speculator_options"] = options | (given.get("speculator_options") or {})
             if self.spec_method is None:
-                self.speculative_config = given | {"method": "volley"}
+                given["method"] = "volley"
             else:
                 self.spec_method = "volley"
+        elif options.get("acceptance") == "typical":
+            raise ValueError(
+                f"Typical acceptance needs a drafter that Volley serves, and {method or model} is "
+                'left to vLLM. Remove "acceptance_method", or choose another drafter.'
+            )
+        if self.speculative_config or given:
+            self.speculative_config = given
         return create(self, *args, **kwargs)
 
     return create_speculative_config
@@ -52,6 +90,6 @@ PATCH = Patch(
     parameters=("self", "target_model_config", "target_parallel_config"),
     backends=ALL_BACKENDS,
     why="A plugin can register a new method's name, but cannot take over a case of a built-in one.",
-    remove_when="vLLM serves PARD, P-EAGLE and MLP speculators again.",
+    remove_when="vLLM serves PARD, P-EAGLE, MLP speculators and acceptance_method again.",
     replace=_with_older_spellings,
 )

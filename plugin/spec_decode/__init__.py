@@ -1,5 +1,13 @@
 """Speculative decoding. Nothing here asks which device it is on."""
 
+from typing import Any
+
+
+def in_use(vllm_config: Any) -> bool:
+    """Whether the engine runs the volley method, by any spelling."""
+    method = getattr(vllm_config.speculative_config, "custom_method", None)
+    return (method or "").startswith("volley")
+
 
 def register() -> None:
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method

@@ -1,11 +1,17 @@
-"""The acceptance rule."""
+"""The acceptance rules. `rejection` is the host's own."""
+
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import SpeculativeConfig
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from .. import ops
+from ..host import logger
+from .options import Options
 
 
 class ExactAcceptance(RejectionSampler):
@@ -27,7 +33,8 @@ class ExactAcceptance(RejectionSampler):
         expanded_local_pos: Tensor,
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        samples, processed_logits = self.sampler.sample(
+        sampler, states = self.sampler, self.sampler.sampling_states
+        logits = sampler.apply_sampling_params(
             logits,
             expanded_idx_mapping,
             idx_mapping,
@@ -36,9 +43,55 @@ class ExactAcceptance(RejectionSampler):
             draft_sampled,
             expanded_local_pos,
             seq_lens_upper_bound_np,
-            return_logprobs=True,
+        )
+        # Never the host's fused samplers, whose noise the drafter cannot share.
+        samples = gumbel_sample(
+            logits,
+            expanded_idx_mapping,
+            states.temperature.gpu,
+            states.seeds.gpu,
+            pos,
+            apply_temperature=False,
+            is_drafting=False,
+            use_fp64=sampler.use_fp64_gumbel,
+        )
+        self._favour_drafts(
+            samples, logits, draft_sampled, expanded_idx_mapping, expanded_local_pos
         )
         sampled = samples.new_empty(len(idx_mapping), self.num_speculative_steps + 1)
         num_sampled = samples.new_empty(len(idx_mapping), dtype=torch.int32)
         ops.accept_matching(sampled, num_sampled, samples, draft_sampled, cu_num_logits)
-        return processed_logits, sampled, num_sampled
+        return logits, sampled, num_sampled
+
+    def _favour_drafts(
+        self, samples: Tensor, logits: Tensor, inputs: Tensor, states: Tensor, depths: Tensor
+    ) -> None:
+        """Where a looser rule would replace samples with their drafts."""
+
+
+class TypicalAcceptance(ExactAcceptance):
+    """Also keeps a draft that the target finds likely enough (arXiv:2401.10774)."""
+
+    def __init__(self, *args: Any, options: Options) -> None:
+        super().__init__(*args)
+        self.bars = options.posterior_threshold, options.posterior_alpha
+        logger.warning(
+            "Typical acceptance changes the distribution of sampled text. Greedy requests are "
+            'unaffected. For the target\'s own distribution, set "acceptance": "exact".'
+        )
+
+    def _favour_drafts(
+        self, samples: Tensor, logits: Tensor, inputs: Tensor, states: Tensor, depths: Tensor
+    ) -> None:
+        # A row's draft is the next row's input, unless that row starts another request.
+        loose = (depths.roll(-1) > 0) & (self.sampler.sampling_states.temperature.gpu[states] > 0)
+        ops.prefer_typical(samples, logits, torch.where(loose, inputs.roll(-1), -1), *self.bars)
+
+
+def choose(host_rule: RejectionSampler, spec: SpeculativeConfig, device: torch.device) -> Any:
+    options = Options.parse(spec.speculator_options)
+    if options.acceptance == "typical":
+        return TypicalAcceptance(host_rule.sampler, spec, device, options=options)
+    if options.acceptance == "exact":
+        return ExactAcceptance(host_rule.sampler, spec, device)
+    return host_rule

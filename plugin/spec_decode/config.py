@@ -48,7 +48,7 @@ class VolleyConfig(SpeculatorConfig):
         Options.parse(spec.speculator_options)
         if spec.model is None and spec.custom_method == "mlp_speculator":
             raise ValueError('mlp_speculator needs a checkpoint. Add "model" to its config.')
-        drafter = None if spec.model in (None, "ngram") else _peek(spec)
+        drafter = None if spec.model in (None, "ngram", "[ngram]") else _peek(spec)
         # Older configs carry this flag, but it is the checkpoint that decides.
         if spec.parallel_drafting and not (drafter and drafter.parallel):
             raise ValueError(
@@ -95,6 +95,8 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
     # The proposer captures no graphs.
     one_token_draft_decodes = False
     supports_watermarking = False
+    # The host would lower the whole server's limit to the drafter's. See `draft_context_len`.
+    max_model_len = None
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
@@ -117,6 +119,14 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
             spec.num_speculative_tokens = _drafter(spec).max_drafts or DEFAULT_NUM_DRAFTS
 
     @property
+    def draft_context_len(self) -> int | None:
+        """The length of text past which the drafter has no positions, and so stops."""
+        spec = self.spec_config
+        limit = spec.max_model_len or super().max_model_len
+        is_short = limit is not None and limit < spec.target_model_config.max_model_len
+        return limit if is_short and _drafter(spec).attends else None
+
+    @property
     def max_num_new_slots_for_drafting(self) -> int:
         """The rows that a drafter's first pass has beyond the target's."""
         return _drafter(self.spec_config).extra_rows(self.num_speculative_tokens)
@@ -135,7 +145,6 @@ class MlpConfig(_CheckpointConfig):
 
     uses_target_hidden_states = True
     shares_target_positions = False
-    max_model_len = None
 
 
 def _drafter(spec: SpeculativeConfig) -> drafters.Drafter:

@@ -1,4 +1,4 @@
-"""`speculator_options`."""
+"""`speculator_options`, and the switch that one request may carry."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import difflib
 import json
 from typing import Any, NamedTuple
 
+from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
 
 # Each option's values, default first, where Volley does not supply the worker. A backend replaces
@@ -15,6 +16,7 @@ HOST_CHOICES: dict[str, tuple[Any, ...]] = {
     "adaptive": (False,),
     "draft_weights": ("original",),
 }
+POSTERIOR = ("posterior_threshold", "posterior_alpha")
 
 
 class Options(NamedTuple):
@@ -23,21 +25,53 @@ class Options(NamedTuple):
     acceptance: str
     adaptive: bool
     draft_weights: str
+    posterior_threshold: float = 0.09
+    posterior_alpha: float = 0.3
 
     @classmethod
     def parse(cls, given: dict[str, Any] | None) -> Options:
+        given = given or {}
         choices = HOST_CHOICES | getattr(type(current_platform), "speculator_choices", {})
-        for name, value in (given or {}).items():
-            if name not in choices:
-                nearest = difflib.get_close_matches(name, choices, n=1)
+        for name, value in given.items():
+            if name not in cls._fields:
+                nearest = difflib.get_close_matches(name, cls._fields, n=1)
                 hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
                 raise ValueError(
                     f"speculator_options has no option '{name}'. {hint}"
-                    f"The options are: {', '.join(choices)}."
+                    f"The options are: {', '.join(cls._fields)}."
                 )
-            if value not in choices[name]:
+            if name in POSTERIOR:
+                _check_posterior(name, value, given.get("acceptance"))
+            elif value not in choices[name]:
                 raise ValueError(
                     f"speculator_options: '{name}' cannot be {value!r} on this backend. "
                     f"Set it to one of: {', '.join(map(json.dumps, choices[name]))}."
                 )
-        return cls(**{name: values[0] for name, values in choices.items()} | (given or {}))
+        return cls(**{name: values[0] for name, values in choices.items()} | given)
+
+
+def _check_posterior(name: str, value: Any, acceptance: str | None) -> None:
+    if acceptance != "typical":
+        raise ValueError(
+            f"speculator_options: '{name}' belongs to typical acceptance. "
+            'Add "acceptance": "typical", or remove it.'
+        )
+    if type(value) not in (int, float) or not 0 <= value <= 1:
+        raise ValueError(
+            f"speculator_options: '{name}' cannot be {value!r}. Set it to a number from 0 to 1."
+        )
+
+
+def _switch(params: Any) -> Any:
+    return (getattr(params, "extra_args", None) or {}).get("volley", "on")
+
+
+def switched_off(params: Any) -> bool:
+    return _switch(params) == "off"
+
+
+def check_switch(params: Any) -> None:
+    if (value := _switch(params)) not in ("on", "off"):
+        raise VLLMValidationError(
+            f'vllm_xargs: "volley" cannot be {value!r}. Set it to "on" or "off".'
+        )

@@ -17,11 +17,10 @@ from torch import Tensor, nn
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import set_forward_context
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
-from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
 from .. import ops
@@ -29,9 +28,10 @@ from ..host import logger
 from ..patch import ledger
 from . import drafters, weights
 from .options import Options
+from .sampling import DraftSampler
 
-# From logits and the positions at which the target will sample the same tokens, to tokens.
-Sample = Callable[[Tensor, Tensor], Tensor]
+# A `DraftSampler` with the step's requests bound.
+Sample = Callable[[Tensor, Tensor, int], Tensor]
 
 
 class DraftPass(NamedTuple):
@@ -57,6 +57,9 @@ class Proposer(StandaloneARSpeculator):
         self.drafter = drafters.recognise(self.draft_model_config.hf_config)
         self.options = Options.parse(self.speculative_config.speculator_options)
         self.target_vocab_size = vllm_config.model_config.get_vocab_size()
+        self.context_len = self.speculative_config.speculator_config.draft_context_len
+        self.sampler = DraftSampler(self.options.acceptance, vllm_config, device)
+        self.draft_logits = self.sampler.kept
         weights.check(self.drafter, vllm_config)
         logger.info(
             "Volley drafts %d tokens a step: %s drafter, %s weights, %s acceptance.",
@@ -78,6 +81,11 @@ class Proposer(StandaloneARSpeculator):
 
     def capture(self) -> None:
         """Draft passes run outside graphs."""
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        if self.draft_logits is not None:
+            grammar = getattr(new_req_data.sampling_params, "structured_outputs", None)
+            self.sampler.has_grammar[req_index].fill_(grammar is not None)
 
     def block_sizes(self) -> dict[int, int]:
         """The block size of each KV cache group that holds draft layers, by the group's id.
@@ -115,7 +123,7 @@ class Proposer(StandaloneARSpeculator):
         batch, states = input_batch, input_batch.idx_mapping
         all_drafts = self.draft_tokens[: batch.num_reqs]
         drafts = all_drafts[:, :num_speculative_tokens]
-        sample = partial(self._sample, states, temperature, seeds)
+        sample = partial(self.sampler, states, temperature, seeds)
         newest = torch.where(
             num_sampled > 0, last_sampled[states, 0], next_prefill_tokens[0, states]
         )
@@ -129,9 +137,14 @@ class Proposer(StandaloneARSpeculator):
             features = None if features is None else features[rows]
             hidden = self._run(batch.input_ids, batch.positions, features, None, None)
             self.model.compute_logits(hidden[: drafts.numel()])
-        else:
+        elif not self._all_past_context(inputs):
             self._draft_with_cache(drafts, batch, inputs, features, sample)
         return all_drafts
+
+    def _all_past_context(self, inputs: DraftPass) -> bool:
+        """The scheduler takes no drafts for these, so even their cache need not be kept up."""
+        starts = inputs.max_seq_lens - inputs.num_rows
+        return self.context_len is not None and starts.min() >= self.context_len
 
     def _draft_with_cache(
         self,
@@ -146,7 +159,7 @@ class Proposer(StandaloneARSpeculator):
             hidden, positions = self._forward(batch, inputs, features, columns.shape[1])
             if columns.numel():  # With no drafts wanted, the pass only keeps the cache in step.
                 logits = self.model.compute_logits(hidden.flatten(0, 1))
-                columns.copy_(sample(logits, positions + self.drafter.shift))
+                columns.copy_(sample(logits, positions + self.drafter.shift, done - 1))
             if done < len(passes):
                 inputs = self._next_pass(inputs, columns[:, -1], positions[:, -1])
 
@@ -157,7 +170,7 @@ class Proposer(StandaloneARSpeculator):
         tokens, positions = inputs.next_tokens, (inputs.first_positions + inputs.num_kept)[:, None]
         for stage in range(drafts.shape[1]):
             logits, state = self.model(self._embeddable(tokens), state, stage)
-            tokens = drafts[:, stage] = sample(logits, positions + stage)[:, 0]
+            tokens = drafts[:, stage] = sample(logits, positions + stage, stage)[:, 0]
 
     def _first_pass(
         self, batch: InputBatch, newest: Tensor, num_rejected: Tensor, num_drafts: int
@@ -247,6 +260,8 @@ class Proposer(StandaloneARSpeculator):
         slots_by_layer: dict[str, Tensor] | None,
     ) -> Tensor:
         extra = {} if features is None else {"hidden_states": features}
+        if self.context_len is not None:
+            positions = positions.clamp(max=self.context_len - 1)
         with set_forward_context(
             attn_metadata, self.vllm_config, num_tokens=len(input_ids), slot_mapping=slots_by_layer
         ):
@@ -258,21 +273,3 @@ class Proposer(StandaloneARSpeculator):
         if self.vocab_size >= self.target_vocab_size:
             return tokens
         return tokens.clamp(max=self.vocab_size - 1)
-
-    def _sample(
-        self, states: Tensor, temperature: Tensor, seeds: Tensor, logits: Tensor, positions: Tensor
-    ) -> Tensor:
-        logits = logits[:, : self.target_vocab_size]
-        if self.options.acceptance != "exact":  # The host's rule takes each draft as certain.
-            return greedy_argmax(logits).view_as(positions)
-        # With the noise that the target will draw at these positions, the two agree far more often.
-        return gumbel_sample(
-            logits,
-            states[:, None].expand_as(positions).flatten(),
-            temperature,
-            seeds,
-            positions.flatten(),
-            apply_temperature=True,
-            is_drafting=False,
-            use_fp64=self.use_fp64_gumbel,
-        ).view_as(positions)

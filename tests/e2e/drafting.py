@@ -44,12 +44,22 @@ def mlp(folder, target, prefix="", **settings):
     return Drafter(path, partial(head.drafts, oracle.load(target)), K)
 
 
-def watch(llm, prompts, params, answers=()):
+KINDS = {
+    "sequential": language_model,
+    "pard": partial(language_model, **PARD),
+    "p-eagle": p_eagle,
+    "mlp": mlp,
+    "n-gram": lambda folder, target: Drafter(None, None, 0),
+}
+
+
+def watch(llm, prompts, params, answers=(), all_right=False):
     """Generates, and returns the results and the steps. See `DraftSpy.watch_drafts`."""
     texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=False)]
-    llm.collective_rpc("watch_drafts", args=(texts,))
+    llm.collective_rpc("watch_drafts", args=(texts, all_right))
     results = generate(llm, prompts, params)
     (steps,) = llm.collective_rpc("watched_drafts")
+    llm.collective_rpc("stop_watching")
     return results, steps
 
 

@@ -61,6 +61,23 @@ def tokens_of(results):
     return [list(output.token_ids) for result in results for output in result.outputs]
 
 
+def details(results):
+    """All that a client can see of each answer."""
+    return [
+        (
+            result.prompt_logprobs,
+            list(output.token_ids),
+            output.text,
+            output.logprobs,
+            output.cumulative_logprob,
+            output.finish_reason,
+            output.stop_reason,
+        )
+        for result in results
+        for output in result.outputs
+    ]
+
+
 def counter(llm, name):
     return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
 

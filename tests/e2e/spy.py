@@ -4,22 +4,24 @@ import random
 from unittest import mock
 
 import torch
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_volley.backends.cpu.attention import BatchBuilder
 
 
 class DraftSpy:
-    def watch_drafts(self, texts=()):
+    def watch_drafts(self, texts=(), all_right=False):
         """Records the drafts. With `texts`, it then swaps them for a random number of right ones.
 
         That way even an untrained drafter sees every number of tokens accepted.
         """
         proposer, states = self.model_runner.speculator, self.model_runner.req_states
         propose, self.draft_steps, rng = type(proposer).propose, [], random.Random(0)
+        drafter = getattr(proposer, "model", None) or torch.nn.Identity()
 
         def watched(batch, *args, num_speculative_tokens, **kwargs):
             with (
-                mock.patch.object(proposer.model, "forward", wraps=proposer.model.forward) as model,
+                mock.patch.object(drafter, "forward", wraps=drafter.forward) as model,
                 mock.patch.object(
                     BatchBuilder, "build", autospec=True, side_effect=BatchBuilder.build
                 ) as build,
@@ -33,7 +35,8 @@ class DraftSpy:
                     context = states.all_token_ids.gpu[state, :length].tolist()
                     guesses.append((context, row.tolist()))
                     text = next((text for text in texts if text[:length] == context), [])
-                    steered, num_right = text[length:][: len(row)], rng.randint(0, len(row))
+                    steered = text[length:][: len(row)]
+                    num_right = len(row) if all_right else rng.randint(0, len(row))
                     steered[num_right:] = [token ^ 1 for token in steered[num_right:]]
                     row[: len(steered)] = torch.tensor(steered)
             if num_speculative_tokens:
@@ -45,6 +48,35 @@ class DraftSpy:
     def watched_drafts(self):
         """For each step: its passes, its attention updates, and each (context, drafts)."""
         return self.draft_steps
+
+    def stop_watching(self):
+        vars(self.model_runner.speculator).pop("propose", None)
+
+    def spoil_drafter(self, fault):
+        """Until it is called again."""
+        mock.patch.stopall()
+        model = self.model_runner.speculator.model
+        if fault == "ids":
+            junk = torch.tensor([10**9, -1, 40, -77, 2**40])
+            mock.patch(
+                "vllm_volley.spec_decode.sampling.gumbel_sample",
+                lambda logits, *_, **__: junk[torch.randint(5, logits.shape[:1])],
+            ).start()
+        elif fault is not None:  # It starts in the embedding, and so reaches the KV cache.
+            kinds = torch.nn.Embedding, VocabParallelEmbedding
+            for table in (layer for layer in model.modules() if isinstance(layer, kinds)):
+                spoilt = torch.nn.Parameter(torch.full_like(table.weight, float(fault)), False)
+                mock.patch.dict(table._parameters, weight=spoilt).start()
+
+    def bias_towards_drafts(self, amount):
+        """Adds to the target's logit for each draft, until it is called again."""
+        rule = self.model_runner.rejection_sampler
+
+        def verify(logits, draft_logits, inputs, *args):
+            logits[torch.arange(len(logits) - 1), inputs[1:]] += amount
+            return type(rule)._verify(rule, logits, draft_logits, inputs, *args)
+
+        rule._verify = verify
 
     def read_rejections(self, reads):
         self.model_runner.speculator.reads_rejections = reads

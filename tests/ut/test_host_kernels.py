@@ -8,6 +8,7 @@ import pytest
 import torch
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
+from vllm.v1.sample.ops import topk_topp_sampler
 
 from tests.ut import host_kernel_cases as cases
 from vllm_volley.backends.host_kernels.twin import TWINS
@@ -43,7 +44,7 @@ def test_the_cases_launch_every_twin(monkeypatch):
     def recording(kernel, function):
         def launch(*args, **constants):
             launched.add(kernel)
-            function(*args, **constants)
+            return function(*args, **constants)
 
         return launch
 
@@ -52,3 +53,9 @@ def test_the_cases_launch_every_twin(monkeypatch):
     for name in cases.CASES:
         cases.run(name, 0)
     assert launched == set(TWINS)
+
+
+def test_top_p_keeps_only_as_many_tied_tokens_as_it_needs():
+    logits = torch.tensor([[0.1, 0.1, 0.4, 0.1, 0.1, 0.1, 0.1]]).log()
+    kept = topk_topp_sampler.apply_top_k_top_p(logits, None, torch.tensor([0.55])).isfinite()
+    assert kept.nonzero()[:, 1].tolist() == [2, 5, 6]

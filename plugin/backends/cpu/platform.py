@@ -8,6 +8,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from .. import engine
 from . import limits, memory
 
 if TYPE_CHECKING:
@@ -23,9 +24,9 @@ class CpuPlatform(Platform):
     dist_backend = "gloo"
     simple_compile_backend = "eager"
 
-    # See `spec_decode.config.Options`.
+    # See `spec_decode.options`.
     speculator_choices: ClassVar[dict[str, tuple[str, ...]]] = {
-        "acceptance": ("exact",),
+        "acceptance": ("exact", "rejection", "typical"),
         "draft_weights": ("int8", "original"),
     }
 
@@ -41,8 +42,16 @@ class CpuPlatform(Platform):
         limits.check_engine(vllm_config)
         # The model and the scheduler share the cores, so there is nothing to overlap.
         vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.speculative_config is not None:
+            engine.install_scheduler(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.CpuWorker"
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from ...spec_decode.options import check_switch
+
+        check_switch(params)
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

@@ -38,6 +38,30 @@ def min_p(
     logits.masked_fill_(logits < floor, -math.inf)
 
 
+@replaces("vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p")
+def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: Any) -> Tensor:
+    """The host's torch version sorts every row with its indices, for as long as a draft takes.
+
+    It also lets one request's top_p touch the others' rows.
+    """
+    if k is None and p is None:
+        return logits
+    count, vocab_size = logits.shape
+    limits = [vocab_size] * count if k is None else k.tolist()
+    shares = [1.0] * count if p is None else p.tolist()
+    for scores, limit, share in zip(logits.numpy(), limits, shares, strict=True):
+        if limit < vocab_size:
+            scores[scores < np.partition(scores, -limit)[-limit]] = -math.inf
+        if share < 1 and len(ranked := np.sort(scores[np.isfinite(scores)])[::-1]):
+            mass = np.exp(ranked - ranked[0]).cumsum(dtype=np.float64)
+            kept = ranked[: 1 + np.searchsorted(mass, share * mass[-1])]
+            # Of the tokens tied at the edge, only as many stay as the share needs.
+            tied = np.flatnonzero(scores == kept[-1])
+            scores[tied[: len(tied) - np.count_nonzero(kept == kept[-1])]] = -math.inf
+            scores[scores < kept[-1]] = -math.inf
+    return logits
+
+
 @replaces("gpu.sample.penalties._bincount_kernel")
 def bincount(
     grid: Any,
@@ -148,7 +172,8 @@ def bad_words(
     for row, state in enumerate(states):
         if not num_words[state]:
             continue
-        output = all_token_ids[state, prompt_lens[state] : total_lens[state]]
+        longest = np.diff(word_starts[state, : num_words[state] + 1]).max()
+        output = all_token_ids[state, prompt_lens[state] : total_lens[state]][-longest:]
         text = np.append(output, drafts_before(row, inputs, depths))
         for word in np.split(word_tokens[state], word_starts[state, 1 : num_words[state] + 1])[:-1]:
             if np.array_equal(word[:-1], text[max(0, len(text) + 1 - len(word)) :]):

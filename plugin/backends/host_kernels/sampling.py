@@ -31,7 +31,7 @@ def _hash(domain: int, seed: int, position: int, vocab_size: int) -> Array:
     return state ^ state >> 16
 
 
-def _noise(seed: int, position: int, vocab_size: int, double: bool) -> Array:
+def noise(seed: int, position: int, vocab_size: int, double: bool) -> Array:
     bits = _hash(0, seed, position, vocab_size)
     if double:
         high = _hash(HIGH_WORD_DOMAIN, seed, position, vocab_size).astype(np.uint64)
@@ -80,7 +80,7 @@ def gumbel_sample(
             if APPLY_TEMPERATURE:
                 scores = scores / temperature
             position = int(positions[row]) + DRAFT_SALT * IS_DRAFTING
-            scores = scores + _noise(int(seeds[state]), position, vocab_size, USE_FP64)
+            scores = scores + noise(int(seeds[state]), position, vocab_size, USE_FP64)
         winners[row, 0] = scores.argmax()
         best[row, 0] = scores[winners[row, 0]]
 

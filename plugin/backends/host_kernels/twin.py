@@ -19,11 +19,15 @@ class Twin:
     stay tensors. Both know their own strides, so a twin ignores the strides that it is passed.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         return lambda *args, **constants: self.function(grid, *map(_view, args), **constants)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A twin of a function that launches kernels takes its arguments as they are."""
+        return self.function(*args, **kwargs)
 
 
 def _view(argument: object) -> object:
@@ -32,7 +36,7 @@ def _view(argument: object) -> object:
     return argument
 
 
-def replaces(kernel: str) -> Callable[[Callable[..., None]], None]:
+def replaces(kernel: str) -> Callable[[Callable[..., Any]], None]:
     """Declares the twin of `kernel`, named in full or from `vllm.v1.worker`."""
     name = kernel if kernel.startswith("vllm.") else f"vllm.v1.worker.{kernel}"
     return lambda function: TWINS.__setitem__(name, Twin(function))

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.e2e import oracle
-from tests.e2e.engines import generate, greedy, tiny_engine, tiny_prompts, tokens_of
+from tests.e2e.engines import details, generate, greedy, tiny_engine, tiny_prompts, tokens_of
 from tests.models import make_tiny
 
 LLAMA3_ROPE = {
@@ -15,6 +15,7 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 MODELS = {
+    "gpt2, with layer norms": ("gpt2", {"n_inner": 136, "head_dim": 12}),
     "llama with biases and a scaled rotary table": (
         "llama",
         {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE},
@@ -29,11 +30,21 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_greedy_output_equals_transformers(name, tmp_path):
-    model_type, config = MODELS[name]
-    model = make_tiny(tmp_path, model_type, **config)
-    prompts = tiny_prompts()
-    with tiny_engine(model) as llm:
-        actual = tokens_of(generate(llm, prompts, greedy(24)))
+@pytest.fixture(scope="module", params=MODELS)
+def running(request, tmp_path_factory):
+    model_type, config = MODELS[request.param]
+    model = make_tiny(tmp_path_factory.mktemp(model_type), model_type, **config)
+    with tiny_engine(model, enable_prefix_caching=False) as llm:
+        yield llm, model
+
+
+def test_greedy_output_equals_transformers(running):
+    (llm, model), prompts = running, tiny_prompts()
+    actual = tokens_of(generate(llm, prompts, greedy(24)))
     assert actual == [oracle.greedy_tokens(model, prompt, 24) for prompt in prompts]
+
+
+def test_a_request_gets_the_same_bits_alone_and_in_a_batch(running):
+    (llm, _), prompts, params = running, tiny_prompts(), greedy(12, logprobs=3, prompt_logprobs=1)
+    alone = [generate(llm, [prompt], params)[0] for prompt in prompts]
+    assert details(generate(llm, prompts, params)) == details(alone)

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import torch
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu import structured_outputs
 from vllm.v1.worker.gpu.metrics.logits import get_num_nans
 from vllm.v1.worker.gpu.sample import (
@@ -135,6 +136,16 @@ def sampling():
         gumbel.gumbel_sample(s.logits, *shared, True, True, bias=torch.randn(10, VOCAB)),
         gumbel.gumbel_sample(s.logits, *shared, True, False, use_fp64=True),
     ]
+
+
+@case
+def top_k_and_top_p():
+    s = step()
+    s.logits[:, ::3] = -torch.inf
+    k, p = 1 + ints(60, 10), torch.rand(10)
+    k[::3], p[::4] = VOCAB, 1
+    apply = topk_topp_sampler.apply_top_k_top_p
+    return [apply(s.logits.clone(), *limits) for limits in ((k, None), (None, p), (k, p))]
 
 
 @case

@@ -25,6 +25,25 @@ def verification():
 
 
 @case
+def rejecting():
+    s = step()
+    s.logits[:, ::3] = -torch.inf
+    temperatures, seeds = torch.tensor([1, 1, 1, 1, 0.7, 0]), torch.randint(-(2**62), 2**62, (6,))
+    guesses = torch.zeros(6, 4, VOCAB)
+    guesses[s.row_states, s.depths] = s.logits + torch.randn(10, VOCAB)
+    inputs = guesses[s.row_states, s.depths].argmax(dim=1).roll(1).int()
+    inputs[3] = -1
+    outputs = []
+    for kept in (None, SimpleNamespace(values=guesses, row_mapping=None)):
+        rows = s.positions[s.logits_indices], s.states, s.row_states, s.depths
+        sampled, counts = rejection_sampler.rejection_sample(
+            s.logits, kept, inputs, s.cu_num_logits, *rows, temperatures, seeds, 3
+        )
+        outputs += [counts, torch.where(torch.arange(4) < counts[:, None], sampled, -1)]
+    return outputs
+
+
+@case
 def draft_model_inputs():
     s = step()
     buffers = SimpleNamespace(query_start_loc=ints(9, 7), seq_lens=ints(9, 6))

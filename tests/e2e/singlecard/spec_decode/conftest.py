@@ -1,15 +1,15 @@
 import pytest
 
-from tests.e2e.engines import tiny_engine
-from tests.models import make_tiny
+from tests.e2e.engines import engine
+from tests.models import make_speaking
 
 
 @pytest.fixture(scope="package")
 def target(tmp_path_factory):
-    return make_tiny(tmp_path_factory.mktemp("target"))
+    return make_speaking(tmp_path_factory.mktemp("target"))
 
 
 @pytest.fixture(scope="package")
 def plain(target):
-    with tiny_engine(target) as llm:
+    with engine(target) as llm:
         yield llm

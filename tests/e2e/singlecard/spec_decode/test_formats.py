@@ -101,34 +101,6 @@ def test_output_runs_cleanly_up_to_the_end_of_the_context(pair, plain):
     assert tokens_of(results) == answers
 
 
-def test_seeded_samples_and_log_probabilities_are_plain_decodings(pair, plain):
-    settings = [
-        {"temperature": 1.0, "n": 2},
-        {"temperature": 0.7, "top_p": 0.9, "logprobs": 3},
-        {"temperature": 1.3, "top_k": 5, "prompt_logprobs": 1},
-        {"temperature": 0.8, "min_p": 0.2, "stop_token_ids": [3, 9], "min_tokens": 6},
-        {"temperature": 0.0, "repetition_penalty": 1.5, "frequency_penalty": 0.3},
-        {"temperature": 0.9, "presence_penalty": 1.0, "logit_bias": {5: 2.0}},
-        {"temperature": 1.0, "allowed_token_ids": [1, 2, 3, 4]},
-    ]
-    params = [
-        SamplingParams(seed=seed, max_tokens=30, detokenize=False, **setting)
-        for seed, setting in enumerate(settings)
-    ]
-    prompts = tiny_prompts([5, 20, 90, 16, 33, 8, 40], seed=4)
-
-    def details(results):
-        return [
-            (result.prompt_logprobs, list(output.token_ids), output.logprobs, output.finish_reason)
-            for result in results
-            for output in result.outputs
-        ]
-
-    expected = generate(plain, prompts, params)
-    answers = [list(result.outputs[0].token_ids) for result in expected]
-    assert details(watch(pair[0], prompts, params, answers)[0]) == details(expected)
-
-
 def test_a_hot_drafter_draws_the_noise_of_the_position_that_it_drafts(pair):
     """So hot that noise alone decides, even an untrained drafter then agrees with the target."""
     llm, _ = pair

@@ -3,7 +3,8 @@
 import pytest
 from vllm import SamplingParams
 
-from tests.e2e.drafting import PARD, language_model, mlp, p_eagle
+from tests import heads
+from tests.e2e.drafting import KINDS, PARD, K, language_model, watch, wrong_drafts
 from tests.e2e.engines import (
     acceptance,
     counter,
@@ -24,13 +25,9 @@ def test_the_drafter_samples_with_the_targets_noise(target):
         assert acceptance(llm) >= 0.99
 
 
-@pytest.mark.parametrize(
-    ("make", "config"),
-    [(language_model, {}), (language_model, PARD), (p_eagle, {}), (mlp, {})],
-    ids=["sequential", "pard", "p-eagle", "mlp"],
-)
-def test_preempted_requests_resume_with_the_same_text(make, config, target, plain, tmp_path):
-    spec, prompts = volley(make(tmp_path, target, **config).path), tiny_prompts([30] * 6, seed=5)
+@pytest.mark.parametrize("kind", KINDS)
+def test_preempted_requests_resume_with_the_same_text(kind, target, plain, tmp_path):
+    spec, prompts = volley(KINDS[kind](tmp_path, target).path), tiny_prompts([30] * 6, seed=5)
     with tiny_engine(target, speculative_config=spec, num_gpu_blocks_override=20) as llm:
         actual = tokens_of(generate(llm, prompts, greedy(100)))
         assert counter(llm, "num_preemptions") > 0
@@ -77,3 +74,29 @@ def test_vocabularies_may_differ_by_padding(padding, plain, tmp_path):
     with engine(target, speculative_config=volley(drafter)) as llm:
         actual = tokens_of(generate(llm, prompts, greedy(30, detokenize=False)))
     assert actual == tokens_of(generate(plain, prompts, greedy(30)))
+
+
+@pytest.mark.parametrize(
+    "config", [{}, PARD, {"model_type": "gpt2"}], ids=["sequential", "pard", "learned positions"]
+)
+def test_drafting_stops_at_the_end_of_a_short_drafters_context(config, target, plain, tmp_path):
+    drafter = language_model(tmp_path, max_position_embeddings=50, **config)
+    prompts, spec = tiny_prompts([5, 45, 50, 130]), volley(drafter.path, draft_weights="original")
+    answers = tokens_of(generate(plain, prompts, greedy(60)))
+    with tiny_engine(target, speculative_config=spec) as llm:
+        results, steps = watch(llm, prompts, greedy(60), answers)
+        assert tokens_of(results) == answers
+        within = [(0, 0, [guess for guess in step[2] if len(guess[0]) + K <= 50]) for step in steps]
+        assert not wrong_drafts(drafter, within)
+        drafted = counter(llm, "spec_decode_num_drafts")
+        generate(llm, prompts[2:], greedy(10))
+        assert counter(llm, "spec_decode_num_drafts") == drafted > 0
+
+
+def test_a_bad_checkpoint_stops_start_up_with_its_cause(target, tmp_path, capfd):
+    config, weights = heads.Mlp().checkpoint()
+    del weights["head.2.weight"]
+    spec = volley(heads.save(tmp_path, config, weights))
+    with pytest.raises((RuntimeError, ValueError)), tiny_engine(target, speculative_config=spec):
+        pass
+    assert "lacks head.2.weight. Download it again" in "".join(capfd.readouterr())

@@ -1,0 +1,82 @@
+"""The host's classic rejection rule. One twin stands in for its four kernels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .sampling import noise
+from .twin import Array, replaces, spans
+
+WORD = 0xFFFFFFFF
+UNIFORM_STEP = np.float32(4.6566127342e-10)
+
+
+def _uniform(seed: int, position: int) -> np.floating:
+    """Triton's `rand`: 31 bits of the first word of Philox 4x32-10."""
+    counter, keys = (position & WORD, position >> 32, 0, 0), (seed & WORD, seed >> 32 & WORD)
+    for _ in range(10):
+        a, b = 0xD2511F53 * counter[0], 0xCD9E8D57 * counter[2]
+        counter = b >> 32 ^ counter[1] ^ keys[0], b & WORD, a >> 32 ^ counter[3] ^ keys[1], a & WORD
+        keys = keys[0] + 0x9E3779B9 & WORD, keys[1] + 0xBB67AE85 & WORD
+    return np.float32(max(1, min(counter[0], counter[0] ^ WORD))) * UNIFORM_STEP
+
+
+def _probabilities(logits: Tensor) -> Array:
+    return logits.softmax(0, dtype=torch.float32).numpy()
+
+
+def _choose(
+    logits: Tensor, draft: int, draft_logits: Tensor | None, seed: int, position: int, double: bool
+) -> tuple[int, bool]:
+    """The token, and whether it is the draft. With no draft logits, the draft was certain."""
+    scores = logits.float().numpy()
+    if draft >= 0:
+        p = _probabilities(logits)
+        q = np.arange(len(p)) == draft if draft_logits is None else _probabilities(draft_logits)
+        if p[draft] > _uniform(seed, position) * q[draft]:
+            return draft, True
+        if (p > q).any():  # Otherwise they differ by rounding alone.
+            with np.errstate(divide="ignore"):
+                scores = np.log(np.maximum(p - q, 0))
+    return int((scores + noise(seed, position, len(scores), double)).argmax()), False
+
+
+@replaces("gpu.spec_decode.rejection_sampler_utils.rejection_sample")
+def rejection_sample(
+    logits: Tensor,
+    kept: Any,
+    inputs: Tensor,
+    cu_num_logits: Tensor,
+    positions: Tensor,
+    states: Tensor,
+    _row_states: Tensor,
+    _depths: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    num_drafts: int,
+    *_variants: Any,  # `cpu.limits` refuses these.
+    use_fp64: bool = False,
+    **_: Any,
+) -> tuple[Tensor, Tensor]:
+    sampled = np.full((len(states), num_drafts + 1), -1)
+    for tokens, state, rows in zip(
+        sampled, states.tolist(), spans(cu_num_logits.numpy(), len(states)), strict=True
+    ):
+        temperature, seed = float(temperatures[state]), int(seeds[state])
+        for depth, draft in enumerate([*inputs[rows].tolist()[1:], -1]):
+            row = rows.start + depth
+            if temperature == 0:
+                tokens[depth] = logits[row].argmax()
+                accepted = tokens[depth] == draft
+            else:
+                draft_logits = None
+                if kept is not None and draft >= 0:
+                    draft_logits = kept.values[state, depth].float() / temperature
+                tokens[depth], accepted = _choose(
+                    logits[row], draft, draft_logits, seed, int(positions[row]), use_fp64
+                )
+            if not accepted:
+                break
+    return torch.from_numpy(sampled), torch.from_numpy((sampled >= 0).sum(1, dtype=np.int32))

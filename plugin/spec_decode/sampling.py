@@ -1,0 +1,70 @@
+"""Turns a drafter's logits into drafts, in the way that suits the acceptance rule."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
+
+# Beyond any real logit, and finite at the lowest temperature.
+LIMIT = 1e4
+
+
+class DraftSampler:
+    """
+    exact: with the noise that the target will draw, so that the two agree far more often.
+    rejection: with noise of its own. The rule then needs the logits, which `kept` holds.
+    typical: the likeliest token.
+    """
+
+    def __init__(self, rule: str, vllm_config: VllmConfig, device: torch.device) -> None:
+        target, max_num_reqs = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs
+        self.rule = rule
+        self.vocab_size, self.use_fp64 = target.get_vocab_size(), target.use_fp64_gumbel
+        self.has_grammar = torch.zeros(max_num_reqs, dtype=torch.bool, device=device)
+        self.kept = None
+        if rule == "rejection":
+            shape = max_num_reqs, vllm_config.num_speculative_tokens, self.vocab_size
+            self.kept = DraftLogitsCache(*shape, dtype=target.head_dtype, fill=0, device=device)
+
+    def __call__(
+        self,
+        states: Tensor,
+        temperature: Tensor,
+        seeds: Tensor,
+        logits: Tensor,
+        positions: Tensor,
+        first: int,
+    ) -> Tensor:
+        """Returns drafts `first` onwards, which the target will sample at `positions`.
+
+        positions: [requests, drafts], like the result. logits has a row for each.
+        """
+        logits = logits[:, : self.vocab_size]
+        rows = states[:, None].expand_as(positions).flatten()
+        if self.kept is not None:
+            logits = self._distribution(logits, self.has_grammar[rows]).to(self.kept.values.dtype)
+            columns = slice(first, first + positions.shape[1])
+            self.kept.values[states, columns] = logits.unflatten(0, positions.shape)
+        tokens = gumbel_sample(
+            logits,
+            rows,
+            torch.zeros_like(temperature) if self.rule == "typical" else temperature,
+            seeds,
+            positions.flatten(),
+            apply_temperature=True,
+            is_drafting=self.rule != "exact",
+            use_fp64=self.use_fp64,
+        )
+        # A device's argmax over NaN may name any token, or none.
+        return tokens.clamp(0, logits.shape[1] - 1).view_as(positions)
+
+    def _distribution(self, logits: Tensor, has_grammar: Tensor) -> Tensor:
+        """A proper one over the target's vocabulary, whatever the drafter gave."""
+        logits = logits.nan_to_num(0).clamp(-LIMIT, LIMIT)
+        # The scheduler drops a draft that the grammar forbids, unseen by the rule. That would bias
+        # the output if the draft were random, so those requests draft their likeliest token.
+        others = torch.arange(logits.shape[1], device=logits.device) != logits.argmax(1, True)
+        logits.masked_fill_(others & has_grammar[:, None], -torch.inf)
+        return F.pad(logits, (0, self.vocab_size - logits.shape[1]), value=-torch.inf)

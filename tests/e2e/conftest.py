@@ -1,0 +1,16 @@
+import pkgutil
+
+import pytest
+from vllm import EngineArgs
+from vllm.platforms import current_platform
+
+from tests.models import make_tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _worker_imported(tmp_path_factory):
+    """Engines fork from this process, so each starts in a third of the time."""
+    model = make_tiny(tmp_path_factory.mktemp("any"))
+    config = EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
+    current_platform.register_triton_kernel_overrides()
+    pkgutil.resolve_name(config.parallel_config.worker_cls)
