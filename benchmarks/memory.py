@@ -7,21 +7,15 @@ The bound it is compared with is 1.25 times the checkpoints, plus the KV cache, 
 
 import argparse
 import contextlib
-import json
-import os
-import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
-import psutil
 from huggingface_hub import snapshot_download
+from server import Server
 
 GIB = 1 << 30
-LOCAL_ONLY = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
 
 
 def checkpoint_bytes(model: str) -> int:
@@ -30,24 +24,9 @@ def checkpoint_bytes(model: str) -> int:
     return sum(file.stat().st_size for file in Path(folder).glob(pattern))
 
 
-def resident_bytes(server: psutil.Process) -> int:
-    """Over the server's processes, mapped files included. A shared page counts once for each."""
-    total = 0
-    for process in (server, *server.children(recursive=True)):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_info().rss
-    return total
-
-
-def exercise(server: psutil.Popen, port: int, model: str) -> None:
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
-    while server.poll() is None:
-        with contextlib.suppress(openai.APIConnectionError):
-            client.models.list()
-            break
-        time.sleep(0.5)
-    else:
-        raise SystemExit("The server did not start.")
+def exercise(server: Server, model: str) -> None:
+    server.wait()
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
     for prompts in ([[7] * 2500], [[token] * 50 for token in range(8, 24)]):
         client.completions.create(model=model, prompt=prompts, max_tokens=16)
 
@@ -61,27 +40,16 @@ def main() -> None:
     weights = sum(map(checkpoint_bytes, filter(None, (args.target, args.drafter))))
     cache = int(args.kv_cache_gib * GIB)
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [str(Path(sys.executable).with_name("vllm")), "serve", args.target]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--kv-cache-memory-bytes", str(cache)]
-    if args.drafter:
-        command += ["--speculative-config", json.dumps({"method": "volley", "model": args.drafter})]
-
-    server = psutil.Popen(command, env=os.environ | LOCAL_ONLY, stdout=subprocess.DEVNULL)
+    spec = {"method": "volley", "model": args.drafter} if args.drafter else None
+    server = Server(args.target, spec, "--kv-cache-memory-bytes", str(cache))
     peak = serving = 0
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            work = pool.submit(exercise, server, port, args.target)
-            while not work.done():
-                serving = resident_bytes(server)
-                peak = max(peak, serving)
-                time.sleep(0.05)
-            work.result()
-        finally:
-            server.terminate()
-            server.wait()
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(server):
+        work = pool.submit(exercise, server, args.target)
+        while not work.done():
+            serving = server.resident_bytes()
+            peak = max(peak, serving)
+            time.sleep(0.05)
+        work.result()
 
     bound = 1.25 * weights + cache + 3 * GIB
     print(f"checkpoints {weights / GIB:.2f} GiB, KV cache {cache / GIB:.2f} GiB")

@@ -1,6 +1,7 @@
 """Starting engines, and reading what they did."""
 
 import contextlib
+import gc
 import random
 
 from vllm import LLM, SamplingParams, TokensPrompt
@@ -22,6 +23,7 @@ PROMPT_LENGTHS = (1, 2, 15, 16, 17, 31, 33, 70, 130)
 
 @contextlib.contextmanager
 def engine(model, **arguments):
+    gc.freeze()  # Otherwise most of a start goes on collecting the imported modules' objects.
     # A process has one set of metrics, so a plain engine beside a speculating one leaves them be.
     llm = LLM(model, disable_log_stats="speculative_config" not in arguments, **SMALL | arguments)
     try:

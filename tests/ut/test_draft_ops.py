@@ -94,3 +94,23 @@ def test_samples_are_kept_through_the_first_wrong_draft(seed):
             count += 1
         assert num_sampled[i] == count
         assert sampled[i].tolist() == chosen[:count] + [-1] * (5 - count)
+
+
+@pytest.mark.parametrize(
+    ("probabilities", "draft", "expected"),
+    [
+        ([0.9, 0.1], 1, 1),  # Above the threshold of 0.09.
+        ([0.92, 0.08], 1, 7),
+        ([0.05] * 20, 3, 3),  # The bar falls to 0.3 / 20.
+        ([0.01, 0.09, *[0.05] * 18], 0, 7),
+        ([1.0, 0.0], 1, 7),
+        ([0.5, 0.5], -1, 7),
+        ([0.5, 0.5], 2, 7),
+        ([0.5, torch.nan], 0, 7),
+        ([0.0, 0.0], 0, 7),
+    ],
+)
+def test_a_typical_draft_replaces_the_sample(probabilities, draft, expected):
+    samples, logits = torch.tensor([7]), torch.tensor([probabilities]).log() + 3
+    ops.prefer_typical(samples, logits, int32([draft]), 0.09, 0.3)
+    assert samples.item() == expected

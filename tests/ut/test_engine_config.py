@@ -2,6 +2,7 @@
 
 import pytest
 from vllm import EngineArgs
+from vllm.config import KVTransferConfig
 
 from tests import heads
 from tests.models import SMOLLM, TINY_VOCAB, add_tokenizer, make_tiny
@@ -22,11 +23,15 @@ def mlp(**changes):
     return changed(heads.Mlp().checkpoint(), changes)
 
 
+def typical(**settings):
+    return {"speculator_options": {"acceptance": "typical"} | settings}
+
+
 def test_a_drafter_needs_no_other_setting(configure):
     spec = configure(drafter={}).speculative_config
     assert spec.num_speculative_tokens == 5
     assert spec.max_num_new_slots_for_drafting == 1
-    assert options.Options.parse(spec.speculator_options) == ("exact", False, "int8")
+    assert options.Options.parse(spec.speculator_options) == ("exact", False, "int8", 0.09, 0.3)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +61,38 @@ def test_every_spelling_reaches_volley_with_its_options_and_room_for_its_masks(
     spec = config.speculative_config
     assert (spec.custom_method, spec.max_num_new_slots_for_drafting) == (method, extra_rows)
     assert spec.speculator_options == given
+
+
+@pytest.mark.parametrize(
+    ("drafter", "method"), [({}, "draft_model"), ({}, None), (mlp(), None), (None, "ngram")]
+)
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("rejection_sampler", {"acceptance": "rejection"}),
+        ("typical_acceptance_sampler", {"acceptance": "typical", "posterior_alpha": 0.2}),
+    ],
+)
+def test_the_older_acceptance_method_chooses_the_rule(drafter, method, name, expected, configure):
+    older = {"acceptance_method": name, "posterior_alpha": 0.2, "posterior_threshold": None}
+    spec = configure((), drafter, method=method, **older).speculative_config
+    assert spec.custom_method.startswith("volley")
+    assert spec.speculator_options == expected
+
+
+@pytest.mark.parametrize(
+    ("drafter", "spec", "limit"),
+    [
+        ({"max_position_embeddings": 50}, {}, 50),
+        ({}, {"max_model_len": 70}, 70),
+        ({}, {}, None),
+        (p_eagle(max_position_embeddings=50), {}, None),  # Its rotary table is made longer.
+    ],
+)
+def test_a_short_drafter_limits_only_its_own_context(drafter, spec, limit, configure):
+    config = configure((), drafter, **spec)
+    assert config.model_config.max_model_len == 256
+    assert config.speculative_config.speculator_config.draft_context_len == limit
 
 
 def test_the_method_may_come_from_its_own_flag(configure, tmp_path):
@@ -105,7 +142,7 @@ def test_tokenizers_may_differ_only_in_their_special_tokens(configure, tmp_path)
 
 def test_another_platform_gets_only_what_the_host_can_do(monkeypatch):
     monkeypatch.setattr(options, "current_platform", object())
-    assert options.Options.parse(None) == ("rejection", False, "original")
+    assert options.Options.parse(None)[:3] == ("rejection", False, "original")
     with pytest.raises(ValueError, match="cannot be 'int8' on this backend"):
         options.Options.parse({"draft_weights": "int8"})
 
@@ -135,6 +172,24 @@ def test_another_platform_gets_only_what_the_host_can_do(monkeypatch):
         ({"drafter": {}, "draft_sample_method": "probabilistic"}, "draft_sample_method. Remove"),
         ({"drafter": {}, "rejection_sample_method": "block"}, "rejection_sample_method='block'"),
         ({"method": "suffix", "num_speculative_tokens": 3}, "method 'suffix'. Use"),
+        ({"drafter": {}, "acceptance_method": "typical"}, "one of: rejection_sampler, typical_"),
+        (
+            {"method": "eagle3", "acceptance_method": "typical_acceptance_sampler"},
+            "eagle3 is left to vLLM",
+        ),
+        (
+            {"drafter": {}, "acceptance_method": "rejection_sampler", **typical()},
+            "Remove one of them",
+        ),
+        ({"drafter": {}, **typical(posterior_alpha=-1)}, "-1. Set it to a number from 0 to 1"),
+        ({"drafter": {}, **typical(posterior_threshold="0.1")}, "a number from 0 to 1"),
+        ({"drafter": {}, **typical(acceptance="exact", posterior_alpha=1)}, "belongs to typical"),
+        ({"drafter": {}, "engine": {"scheduler_cls": "a.B"}}, "Drop --scheduler-cls"),
+        ({"drafter": {}, "engine": {"pipeline_parallel_size": 2}}, "more than one worker"),
+        (
+            {"drafter": {}, "engine": {"kv_transfer_config": KVTransferConfig()}},
+            "Drop --kv-transfer-config",
+        ),
         ({"engine": {"block_size": 8}}, "--block-size to a multiple of 16"),
         ({"engine": {"tensor_parallel_size": 2}}, "more than one worker"),
         ({"engine": {"enable_lora": True}}, "LoRA"),

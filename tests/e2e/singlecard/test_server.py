@@ -1,58 +1,25 @@
 """A real `vllm serve`, through the OpenAI client."""
 
-import contextlib
+import itertools
 import json
 import os
 import re
-import signal
-import socket
 import subprocess
-import sys
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
 
+from tests.e2e.server import VLLM, metric, server
 from tests.models import SMOLLM
 
-VLLM = Path(sys.executable).with_name("vllm")
 QUESTION = [{"role": "user", "content": "What is the capital of France? Describe it."}]
-
-
-def fetch(url):
-    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=9).read()
 
 
 @pytest.fixture(scope="module")
 def url():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    spec = json.dumps({"method": "volley", "model": SMOLLM})
-    address = ["--host", "127.0.0.1", "--port", str(port)]
-    server = subprocess.Popen(
-        [VLLM, "serve", SMOLLM, *address, "--max-num-seqs", "4", "--speculative-config", spec],
-        # With this variable empty the host takes Triton to be usable, as it does beside a GPU.
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        start_new_session=True,
-    )
-    try:
-        while True:
-            assert server.poll() is None, "the server exited"
-            with contextlib.suppress(OSError):
-                fetch(f"http://127.0.0.1:{port}/health")
-                break
-            time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        server.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            server.wait(30)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
+    with server(SMOLLM, {"method": "volley", "model": SMOLLM}) as url:
+        yield url
 
 
 @pytest.fixture
@@ -74,10 +41,21 @@ def test_a_client_streams_an_answer_made_with_speculation(chat, url):
     assert len(pieces) > 1
     assert "Paris" in "".join(pieces)
     assert "".join(pieces) == text_of(chat())
-    metrics = fetch(f"{url}/metrics").decode()
-    assert float(
-        re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* (.+)", metrics, re.M)[1]
-    )
+    assert metric(url, "spec_decode_num_accepted_tokens_total") > 0
+
+
+def test_a_request_can_turn_drafting_off_for_itself(chat, url):
+    expected, steps = text_of(chat()), metric(url, "spec_decode_num_drafts_total")
+    assert text_of(chat(extra_body={"vllm_xargs": {"volley": "off"}})) == expected
+    assert metric(url, "spec_decode_num_drafts_total") == steps > 0
+
+
+def test_a_client_that_disconnects_leaves_no_blocks_behind(chat, url):
+    with chat(stream=True, max_tokens=7000, extra_body={"ignore_eos": True}) as stream:
+        assert len(list(itertools.islice(stream, 4))) == 4
+        assert metric(url, "kv_cache_usage_perc") > 0
+    assert "Paris" in text_of(chat())
+    assert metric(url, "kv_cache_usage_perc") == 0
 
 
 def test_concurrent_clients_get_what_they_would_get_alone(chat):
@@ -111,8 +89,9 @@ def test_a_bad_word_is_kept_out_of_drafts_too(chat):
         {"messages": [{"role": "user", "content": "word " * 9000}]},
         {"logit_bias": {"99999": 1}},
         {"extra_body": {"allowed_token_ids": [99999]}},
+        {"extra_body": {"vllm_xargs": {"volley": "of"}}},
     ],
-    ids=["too long", "bias out of range", "allowed token out of range"],
+    ids=["too long", "bias out of range", "allowed token out of range", "misspelt switch"],
 )
 def test_a_bad_request_is_refused_and_the_server_carries_on(settings, chat):
     with pytest.raises(openai.BadRequestError):

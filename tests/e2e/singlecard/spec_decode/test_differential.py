@@ -43,7 +43,7 @@ def random_params(rng):
     def word():
         return "".join(rng.choices(CHARACTERS[1:], k=rng.randint(1, 2)))
 
-    max_tokens = rng.randint(1, 50)
+    max_tokens, temperature = rng.randint(1, 50), rng.choice([0, 0.5, 1, 1.5])
     options = {
         "top_k": rng.randint(1, 9),
         "top_p": rng.uniform(0.3, 1),
@@ -55,7 +55,7 @@ def random_params(rng):
         "logprobs": rng.randint(0, 5),
         "prompt_logprobs": rng.randint(0, 2),
         "stop": [word(), word()],
-        "n": 2,
+        "n": 2 if temperature else 1,
         "extra_args": {"volley": "off"},
     }
     constraints = {
@@ -70,7 +70,7 @@ def random_params(rng):
     else:
         constraints = {name: value for name, value in constraints.items() if rng.random() < 0.3}
     return SamplingParams(
-        temperature=rng.choice([0, 0.5, 1, 1.5]),
+        temperature=temperature,
         seed=rng.randrange(2**40),
         max_tokens=max_tokens,
         **{name: value for name, value in options.items() if rng.random() < 0.25} | constraints,
