@@ -9,6 +9,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.gpu.sample import logprob
 
 from tests.ut import host_kernel_cases as cases
 from vllm_volley.backends.host_kernels.twin import TWINS
@@ -59,3 +60,10 @@ def test_top_p_keeps_only_as_many_tied_tokens_as_it_needs():
     logits = torch.tensor([[0.1, 0.1, 0.4, 0.1, 0.1, 0.1, 0.1]]).log()
     kept = topk_topp_sampler.apply_top_k_top_p(logits, None, torch.tensor([0.55])).isfinite()
     assert kept.nonzero()[:, 1].tolist() == [2, 5, 6]
+
+
+@pytest.mark.parametrize("count", [1, 3, 20])
+def test_tied_log_probabilities_come_lowest_id_first_however_many_are_asked_for(count):
+    logits = (torch.arange(2000) % 7 == 3).float()[None]
+    top = logprob.compute_topk_scores(logits, count, torch.tensor([0])).logprob_token_ids
+    assert top[0, 1:].tolist() == list(range(3, 7 * count, 7))

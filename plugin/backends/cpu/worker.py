@@ -36,6 +36,7 @@ class CpuWorker(Worker):
         super().load_model(load_dummy_weights=load_dummy_weights)
         # The host has just dropped to one thread, expecting a device to do the work.
         torch.set_num_threads(1)
+        layers.isolate_rows(self.get_model())
         pack_model(self.get_model(), self.model_config)
         if (drafter := self.get_draft_model()) is not None:
             proposer = self.model_runner.speculator
