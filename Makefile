@@ -13,6 +13,7 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest tests/ut
+	$(BIN)/pytest tests/kernels
 	$(BIN)/pytest tests/e2e
 
 lint: setup
@@ -27,7 +28,7 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 # Compiled bytecode cuts an engine's start-up from minutes to seconds.
-$(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*) | $(BIN)/uv
+$(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*) | $(BIN)/uv
 	@echo "Installing vLLM and building the kernels in $(VENV). The first time takes a few minutes."
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--reinstall-package vllm-volley --editable '.[host,dev]'

@@ -1,20 +1,23 @@
 """Builds the native kernels and maps the `vllm_volley` package onto `plugin/`.
 
-The CPU kernels have a C interface and link neither torch nor Python. Building them needs only a
+The kernels have a C interface and link neither torch nor Python. Building them needs only a
 compiler, and a wheel works with whichever torch the user's vLLM brought.
 """
 
 import platform
+import runpy
+import subprocess
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CCompilerError, ExecError
+from setuptools.errors import CCompilerError, CompileError, ExecError
 
 # -ffp-contract=off: see `fma` in csrc/cpu/simd.h.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+CUDA = runpy.run_path("csrc/cuda/build.py")
 
 
 def cpu_libraries() -> list[Extension]:
@@ -35,7 +38,22 @@ def cpu_libraries() -> list[Extension]:
     ]
 
 
+def cuda_libraries() -> list[Extension]:
+    """It is optional: without it the Triton twins run, and start-up says so."""
+    if CUDA["find_nvcc"]() is None:
+        return []
+    return [Extension("vllm_volley.ops.cuda._kernels", [], optional=True, py_limited_api=True)]
+
+
 class BuildKernels(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        if ".cuda." not in extension.name:
+            return super().build_extension(extension)
+        try:
+            CUDA["build"](CUDA["find_nvcc"](), Path(self.get_ext_fullpath(extension.name)))
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(error) from None
+
     def build_extensions(self) -> None:
         self.parallel = None  # The builds share the names of their object files.
         try:
@@ -50,7 +68,7 @@ class BuildKernels(build_ext):
 setup(
     package_dir={"vllm_volley": "plugin"},
     packages=["vllm_volley", *(f"vllm_volley.{name}" for name in find_packages("plugin"))],
-    ext_modules=cpu_libraries(),
+    ext_modules=cpu_libraries() + cuda_libraries(),
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

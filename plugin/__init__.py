@@ -18,7 +18,7 @@ def register() -> None:
 
     if envs.VOLLEY_BACKEND.read() == "off":
         return
-    on_cpu = selection.platform_class() == selection.CPU_PLATFORM
+    on_cpu = selection.platform_class() == selection.PLATFORMS["cpu"]
 
     from . import spec_decode
     from .patch import ledger

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import spec_decode
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+RULES = ("exact", "rejection", "typical")
 SCHEDULERS = f"{spec_decode.__name__}.scheduler"
 
 # The host warns of any scheduler but its own, in case the user chose it by mistake.
@@ -26,3 +27,9 @@ def install_scheduler(config: VllmConfig) -> None:
             f"{settings.scheduler_cls}. Drop --scheduler-cls or --speculative-config."
         )
     settings.scheduler_cls = f"{SCHEDULERS}.{'Async' if settings.async_scheduling else ''}Scheduler"
+
+
+def validate_request(params: Any) -> None:
+    from ..spec_decode.options import check_switch  # It imports the platform that is calling.
+
+    check_switch(params)

@@ -8,7 +8,10 @@ from importlib.metadata import entry_points
 
 from .. import envs, host
 
-CPU_PLATFORM = f"{__package__}.cpu.platform.CpuPlatform"
+PLATFORMS: dict[str | None, str] = {
+    "cpu": f"{__package__}.cpu.platform.CpuPlatform",
+    "cuda": f"{__package__}.cuda.platform.CudaPlatform",
+}
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,12 @@ class Machine:
 
 @functools.cache
 def platform_class() -> str | None:
-    """The platform to register. CUDA has none here: it runs on vLLM's own."""
+    """The platform to register, if any."""
     wanted = envs.VOLLEY_BACKEND.read()
     if wanted == "off":
         return None
     host.check_version()
-    return CPU_PLATFORM if choose(wanted, inspect_machine()) == "cpu" else None
+    return PLATFORMS.get(choose(wanted, inspect_machine()))
 
 
 def choose(wanted: str, machine: Machine) -> str | None:

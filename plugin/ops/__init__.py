@@ -9,17 +9,16 @@ from .draft_layout import lay_out_draft
 from .linear import linear
 from .memcpy import batch_memcpy
 from .pointwise import rms_norm, rotary, silu_and_mul
-from .verify import accept_matching, prefer_typical
+from .verify import verify
 
 __all__ = [
-    "accept_matching",
     "batch_memcpy",
     "lay_out_draft",
     "linear",
     "paged_attention",
-    "prefer_typical",
     "rms_norm",
     "rotary",
     "silu_and_mul",
+    "verify",
     "write_kv",
 ]

@@ -20,7 +20,8 @@ def batch_memcpy(sources: Tensor, destinations: Tensor, sizes: Tensor) -> None:
     addresses of a copy of no bytes are ignored.
 
     A copy may overlap itself, as in memmove, and copies may share a source. Copies run in no
-    order, so none may write what another reads or writes: that raises, and copies nothing.
+    order, so none may write what another reads or writes. On the CPU that raises and copies
+    nothing, as does a negative size. A GPU cannot raise: it skips the size, and the clash races.
     """
     if (sizes < 0).any():
         raise IndexError("batch_memcpy: a size is negative.")

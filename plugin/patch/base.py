@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-# "other" is any platform that is not Volley's own, where only the volley method is offered.
+# "other" is any platform that has the host's own kernels or its own: CUDA, or another plugin's.
 ALL_BACKENDS = ("cpu", "other")
 
 

@@ -13,6 +13,10 @@ from .. import ops
 from ..host import logger
 from .options import Options
 
+# The last three arguments of `ops.verify`.
+Looseness = tuple[Tensor | None, float, float]
+EXACT: Looseness = None, 0.0, 0.0
+
 
 class ExactAcceptance(RejectionSampler):
     """Samples every row as plain decoding would, and keeps the drafts that equal the samples.
@@ -44,29 +48,27 @@ class ExactAcceptance(RejectionSampler):
             expanded_local_pos,
             seq_lens_upper_bound_np,
         )
-        # Never the host's fused samplers, whose noise the drafter cannot share.
-        samples = gumbel_sample(
-            logits,
-            expanded_idx_mapping,
-            states.temperature.gpu,
-            states.seeds.gpu,
-            pos,
-            apply_temperature=False,
-            is_drafting=False,
-            use_fp64=sampler.use_fp64_gumbel,
-        )
-        self._favour_drafts(
-            samples, logits, draft_sampled, expanded_idx_mapping, expanded_local_pos
-        )
-        sampled = samples.new_empty(len(idx_mapping), self.num_speculative_steps + 1)
-        num_sampled = samples.new_empty(len(idx_mapping), dtype=torch.int32)
-        ops.accept_matching(sampled, num_sampled, samples, draft_sampled, cu_num_logits)
+        samples = None
+        if states.temperature.np[idx_mapping_np].any():
+            # Never the host's fused samplers, whose noise the drafter cannot share.
+            samples = gumbel_sample(
+                logits,
+                expanded_idx_mapping,
+                states.temperature.gpu,
+                states.seeds.gpu,
+                pos,
+                apply_temperature=False,
+                is_drafting=False,
+                use_fp64=sampler.use_fp64_gumbel,
+            )
+        sampled = pos.new_empty(len(idx_mapping), self.num_speculative_steps + 1)
+        num_sampled = cu_num_logits.new_empty(len(idx_mapping))
+        looseness = EXACT if samples is None else self._looseness(idx_mapping)
+        ops.verify(sampled, num_sampled, logits, draft_sampled, cu_num_logits, samples, *looseness)
         return logits, sampled, num_sampled
 
-    def _favour_drafts(
-        self, samples: Tensor, logits: Tensor, inputs: Tensor, states: Tensor, depths: Tensor
-    ) -> None:
-        """Where a looser rule would replace samples with their drafts."""
+    def _looseness(self, idx_mapping: Tensor) -> Looseness:
+        return EXACT
 
 
 class TypicalAcceptance(ExactAcceptance):
@@ -74,18 +76,15 @@ class TypicalAcceptance(ExactAcceptance):
 
     def __init__(self, *args: Any, options: Options) -> None:
         super().__init__(*args)
-        self.bars = options.posterior_threshold, options.posterior_alpha
+        self.options = options
         logger.warning(
             "Typical acceptance changes the distribution of sampled text. Greedy requests are "
             'unaffected. For the target\'s own distribution, set "acceptance": "exact".'
         )
 
-    def _favour_drafts(
-        self, samples: Tensor, logits: Tensor, inputs: Tensor, states: Tensor, depths: Tensor
-    ) -> None:
-        # A row's draft is the next row's input, unless that row starts another request.
-        loose = (depths.roll(-1) > 0) & (self.sampler.sampling_states.temperature.gpu[states] > 0)
-        ops.prefer_typical(samples, logits, torch.where(loose, inputs.roll(-1), -1), *self.bars)
+    def _looseness(self, idx_mapping: Tensor) -> Looseness:
+        is_sampled = self.sampler.sampling_states.temperature.gpu[idx_mapping] > 0
+        return is_sampled, self.options.posterior_threshold, self.options.posterior_alpha
 
 
 def choose(host_rule: RejectionSampler, spec: SpeculativeConfig, device: torch.device) -> Any:

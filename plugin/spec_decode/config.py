@@ -45,7 +45,16 @@ class VolleyConfig(SpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
-        Options.parse(spec.speculator_options)
+        rule = Options.parse(spec.speculator_options).acceptance
+        for in_use, what in (
+            (spec.rejection_sample_method != "standard", "rejection_sample_method"),
+            (spec.target_model_config.enable_trace_replay, "--enable-trace-replay"),
+        ):
+            if in_use and rule != "rejection":
+                raise ValueError(
+                    f"{what} belongs to vLLM's own rule, not to {rule} acceptance. Remove it, or "
+                    'set "acceptance": "rejection" in speculator_options.'
+                )
         if spec.model is None and spec.custom_method == "mlp_speculator":
             raise ValueError('mlp_speculator needs a checkpoint. Add "model" to its config.')
         drafter = None if spec.model in (None, "ngram", "[ngram]") else _peek(spec)
@@ -92,7 +101,7 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
     supported_options = OPTIONS
     # The host would refuse vocabularies that differ only by padding.
     draft_has_own_vocab = False
-    # The proposer captures no graphs.
+    # Draft passes are captured at the target's batch sizes, and need no others.
     one_token_draft_decodes = False
     supports_watermarking = False
     # The host would lower the whole server's limit to the drafter's. See `draft_context_len`.

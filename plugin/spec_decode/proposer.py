@@ -7,59 +7,28 @@ Whatever a pass writes to the KV cache beyond the kept tokens is scratch. The ne
 pass starts there and overwrites it, before it can be read as context or found by a prefix hit.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.forward_context import set_forward_context
-from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData
-from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
-from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
-from .. import ops
 from ..host import logger
 from ..patch import ledger
-from . import drafters, weights
-from .options import Options
-from .sampling import DraftSampler
-
-# A `DraftSampler` with the step's requests bound.
-Sample = Callable[[Tensor, Tensor, int], Tensor]
+from . import weights
+from .passes import DraftPass, PassRunner
 
 
-class DraftPass(NamedTuple):
-    """What one pass is fed. Each field has an entry a request; see `ops.lay_out_draft`."""
-
-    # These two are on the host, so that sizing the pass needs no wait for the device.
-    num_rows: np.ndarray
-    max_seq_lens: np.ndarray
-    first_positions: Tensor
-    num_kept: Tensor
-    next_tokens: Tensor
-
-
-class Proposer(StandaloneARSpeculator):
-    """Takes loading and buffers from the host's draft-model speculator, and replaces its step."""
-
+class Proposer(PassRunner):
     # A backend sets this where reading a result costs less than running spare rows.
     reads_rejections = False
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
-        ledger.apply("other", worker=True)  # Another's platform has not applied these.
-        self.drafter = drafters.recognise(self.draft_model_config.hf_config)
-        self.options = Options.parse(self.speculative_config.speculator_options)
-        self.target_vocab_size = vllm_config.model_config.get_vocab_size()
-        self.context_len = self.speculative_config.speculator_config.draft_context_len
-        self.sampler = DraftSampler(self.options.acceptance, vllm_config, device)
-        self.draft_logits = self.sampler.kept
+        ledger.apply("other", worker=True)  # Only the CPU platform has applied these.
         weights.check(self.drafter, vllm_config)
         logger.info(
             "Volley drafts %d tokens a step: %s drafter, %s weights, %s acceptance.",
@@ -76,27 +45,10 @@ class Proposer(StandaloneARSpeculator):
         head = self.drafter.load_head(self.vllm_config, target_model)
         return head or super().load_draft_model(target_model, target_attn_layer_names)
 
-    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        """Draft passes run outside graphs."""
-
-    def capture(self) -> None:
-        """Draft passes run outside graphs."""
-
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         if self.draft_logits is not None:
             grammar = getattr(new_req_data.sampling_params, "structured_outputs", None)
             self.sampler.has_grammar[req_index].fill_(grammar is not None)
-
-    def block_sizes(self) -> dict[int, int]:
-        """The block size of each KV cache group that holds draft layers, by the group's id.
-
-        It is the cache's block, as slots need. A kernel may see that split into smaller ones.
-        """
-        return {
-            group.kv_cache_group_id: group.kv_cache_spec.block_size
-            for groups in self.attn_groups
-            for group in groups
-        }
 
     @torch.inference_mode()
     def propose(
@@ -123,7 +75,7 @@ class Proposer(StandaloneARSpeculator):
         batch, states = input_batch, input_batch.idx_mapping
         all_drafts = self.draft_tokens[: batch.num_reqs]
         drafts = all_drafts[:, :num_speculative_tokens]
-        sample = partial(self.sampler, states, temperature, seeds)
+        self._copy_request_inputs(batch.num_reqs, states, temperature, seeds, dummy_run)
         newest = torch.where(
             num_sampled > 0, last_sampled[states, 0], next_prefill_tokens[0, states]
         )
@@ -131,14 +83,13 @@ class Proposer(StandaloneARSpeculator):
         features = self.drafter.features(self.model, aux_hidden_states or [last_hidden_states])
 
         if not self.drafter.attends:
-            self._draft_from_state(drafts, batch, inputs, last_hidden_states, sample)
+            self._draft_from_state(drafts, batch, inputs, last_hidden_states)
         elif dummy_run and skip_attn_for_dummy_run:  # The host is measuring memory: no cache yet.
-            rows = slice(len(batch.input_ids))
-            features = None if features is None else features[rows]
-            hidden = self._run(batch.input_ids, batch.positions, features, None, None)
-            self.model.compute_logits(hidden[: drafts.numel()])
+            self.run_model(len(batch.input_ids), None, None)
+            hidden = last_hidden_states.new_zeros(all_drafts.numel(), self.hidden_size)
+            self.sample(self.model.compute_logits(hidden), torch.zeros_like(all_drafts), 0)
         elif not self._all_past_context(inputs):
-            self._draft_with_cache(drafts, batch, inputs, features, sample)
+            self._draft_with_cache(drafts, batch, inputs, features)
         return all_drafts
 
     def _all_past_context(self, inputs: DraftPass) -> bool:
@@ -147,30 +98,22 @@ class Proposer(StandaloneARSpeculator):
         return self.context_len is not None and starts.min() >= self.context_len
 
     def _draft_with_cache(
-        self,
-        drafts: Tensor,
-        batch: InputBatch,
-        inputs: DraftPass,
-        features: Tensor | None,
-        sample: Sample,
+        self, drafts: Tensor, batch: InputBatch, inputs: DraftPass, features: Tensor | None
     ) -> None:
-        passes = drafts.split(drafts.shape[1] if self.drafter.parallel else 1, dim=1)
-        for done, columns in enumerate(passes, start=1):
-            hidden, positions = self._forward(batch, inputs, features, columns.shape[1])
-            if columns.numel():  # With no drafts wanted, the pass only keeps the cache in step.
-                logits = self.model.compute_logits(hidden.flatten(0, 1))
-                columns.copy_(sample(logits, positions + self.drafter.shift, done - 1))
-            if done < len(passes):
-                inputs = self._next_pass(inputs, columns[:, -1], positions[:, -1])
+        count = min(self.drafts_a_pass, drafts.shape[1])
+        drafts[:, :count] = self.run_pass(batch, inputs, features, 0, count)
+        for done in range(count, drafts.shape[1]):
+            inputs = self._next_pass(inputs)
+            drafts[:, done : done + 1] = self.run_pass(batch, inputs, features, done, 1)
 
     def _draft_from_state(
-        self, drafts: Tensor, batch: InputBatch, inputs: DraftPass, hidden: Tensor, sample: Sample
+        self, drafts: Tensor, batch: InputBatch, inputs: DraftPass, hidden: Tensor
     ) -> None:
         state = hidden[batch.query_start_loc[: batch.num_reqs] + inputs.num_kept - 1]
         tokens, positions = inputs.next_tokens, (inputs.first_positions + inputs.num_kept)[:, None]
         for stage in range(drafts.shape[1]):
-            logits, state = self.model(self._embeddable(tokens), state, stage)
-            tokens = drafts[:, stage] = sample(logits, positions + stage, stage)[:, 0]
+            logits, state = self.model(self.embeddable(tokens), state, stage)
+            tokens = drafts[:, stage] = self.sample(logits, positions + stage, stage)[:, 0]
 
     def _first_pass(
         self, batch: InputBatch, newest: Tensor, num_rejected: Tensor, num_drafts: int
@@ -188,88 +131,14 @@ class Proposer(StandaloneARSpeculator):
             next_tokens=newest,
         )
 
-    def _next_pass(self, last: DraftPass, tokens: Tensor, positions: Tensor) -> DraftPass:
+    def _next_pass(self, last: DraftPass) -> DraftPass:
         """At the end of the context it stays in place: the scheduler drops those drafts."""
+        num_reqs = len(last.num_rows)
+        positions = self.expanded_positions[self.sample_indices[:num_reqs]]
         return DraftPass(
             num_rows=np.ones_like(last.num_rows),
             max_seq_lens=np.minimum(last.max_seq_lens + 1, self.max_model_len),
             first_positions=(positions + 1).clamp(max=self.max_model_len - 1),
             num_kept=torch.zeros_like(last.num_kept),
-            next_tokens=tokens,
+            next_tokens=self.pass_tokens[:num_reqs],
         )
-
-    def _forward(
-        self, batch: InputBatch, inputs: DraftPass, features: Tensor | None, num_drafts: int
-    ) -> tuple[Tensor, Tensor]:
-        """One layout, one attention update and one pass of the model.
-
-        Returns the hidden states and positions of the drafting rows, [requests, num_drafts, ...].
-        """
-        num_reqs = batch.num_reqs
-        starts = np.append(0, inputs.num_rows.cumsum()).astype(np.int32)
-        num_rows = int(starts[-1])
-        query_start_loc = self.input_buffers.query_start_loc[: num_reqs + 1]
-        async_tensor_h2d(starts, out=query_start_loc)
-        input_ids = self.expanded_input_ids[:num_rows]
-        positions = self.expanded_positions[:num_rows]
-        slot_mappings = self.expanded_slot_mappings[:, :num_rows]
-        source_rows = torch.empty_like(input_ids)
-        sample_indices = positions.new_empty(num_reqs, num_drafts)
-        for group_id, block_size in self.block_sizes().items():
-            ops.lay_out_draft(
-                input_ids,
-                positions,
-                source_rows,
-                slot_mappings[group_id],
-                self.input_buffers.seq_lens[:num_reqs],
-                sample_indices,
-                query_start_loc,
-                inputs.first_positions,
-                batch.input_ids,
-                batch.query_start_loc[:num_reqs],
-                inputs.num_kept,
-                inputs.next_tokens,
-                self.drafter.mask_token_id,
-                self.drafter.shift,
-                self.block_tables.input_block_tables[group_id],
-                block_size,
-            )
-        attn_metadata = self._build_attn_metadata(
-            num_reqs,
-            BatchExecutionDescriptor(CUDAGraphMode.NONE, num_rows, num_reqs),
-            starts,
-            torch.from_numpy(inputs.max_seq_lens),
-            step=0,
-            slot_mappings=slot_mappings,
-        )
-        hidden = self._run(
-            input_ids,
-            positions,
-            None if features is None else features[source_rows],
-            attn_metadata,
-            build_slot_mappings_by_layer(slot_mappings, self.kv_cache_config),
-        )
-        return hidden[sample_indices], positions[sample_indices]
-
-    def _run(
-        self,
-        input_ids: Tensor,
-        positions: Tensor,
-        features: Tensor | None,
-        attn_metadata: dict[str, Any] | None,
-        slots_by_layer: dict[str, Tensor] | None,
-    ) -> Tensor:
-        extra = {} if features is None else {"hidden_states": features}
-        if self.context_len is not None:
-            positions = positions.clamp(max=self.context_len - 1)
-        with set_forward_context(
-            attn_metadata, self.vllm_config, num_tokens=len(input_ids), slot_mapping=slots_by_layer
-        ):
-            output = self.model(input_ids=self._embeddable(input_ids), positions=positions, **extra)
-        return output[0] if isinstance(output, tuple) else output
-
-    def _embeddable(self, tokens: Tensor) -> Tensor:
-        """Where the target's vocabulary is padded further, a prompt may hold ids past our own."""
-        if self.vocab_size >= self.target_vocab_size:
-            return tokens
-        return tokens.clamp(max=self.vocab_size - 1)

@@ -19,13 +19,14 @@ class DraftSampler:
     """
 
     def __init__(self, rule: str, vllm_config: VllmConfig, device: torch.device) -> None:
-        target, max_num_reqs = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs
+        # One more, for state -1: the requests that only pad a graph.
+        target, num_states = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs + 1
         self.rule = rule
         self.vocab_size, self.use_fp64 = target.get_vocab_size(), target.use_fp64_gumbel
-        self.has_grammar = torch.zeros(max_num_reqs, dtype=torch.bool, device=device)
+        self.has_grammar = torch.zeros(num_states, dtype=torch.bool, device=device)
         self.kept = None
         if rule == "rejection":
-            shape = max_num_reqs, vllm_config.num_speculative_tokens, self.vocab_size
+            shape = num_states, vllm_config.num_speculative_tokens, self.vocab_size
             self.kept = DraftLogitsCache(*shape, dtype=target.head_dtype, fill=0, device=device)
 
     def __call__(
@@ -35,7 +36,7 @@ class DraftSampler:
         seeds: Tensor,
         logits: Tensor,
         positions: Tensor,
-        first: int,
+        first: Tensor | int,
     ) -> Tensor:
         """Returns drafts `first` onwards, which the target will sample at `positions`.
 
@@ -45,8 +46,8 @@ class DraftSampler:
         rows = states[:, None].expand_as(positions).flatten()
         if self.kept is not None:
             logits = self._distribution(logits, self.has_grammar[rows]).to(self.kept.values.dtype)
-            columns = slice(first, first + positions.shape[1])
-            self.kept.values[states, columns] = logits.unflatten(0, positions.shape)
+            columns = first + torch.arange(positions.shape[1], device=positions.device)
+            self.kept.values[states[:, None], columns] = logits.unflatten(0, positions.shape)
         tokens = gumbel_sample(
             logits,
             rows,

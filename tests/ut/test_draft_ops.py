@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from vllm_volley import ops
 
@@ -80,13 +81,11 @@ def test_samples_are_kept_through_the_first_wrong_draft(seed):
     inputs = [rng.choices([0, 1, -1], [9, 1, 1], k=len(row)) for row in samples]
     sampled, num_sampled = torch.zeros(8, 5, dtype=torch.int64), int32([0] * 8)
 
-    ops.accept_matching(
-        sampled,
-        num_sampled,
-        torch.tensor(list(itertools.chain(*samples))),
-        int32(list(itertools.chain(*inputs))),
-        int32(starts_of(samples)),
-    )
+    flat = torch.tensor(list(itertools.chain(*samples)))
+    # Odd seeds leave the choice to the logits.
+    logits, given = (F.one_hot(flat), None) if seed % 2 else (F.one_hot(1 - flat), flat)
+    rows = int32(list(itertools.chain(*inputs))), int32(starts_of(samples))
+    ops.verify(sampled, num_sampled, logits.float(), *rows, given, None, 0, 0)
 
     for i, (chosen, (_, *drafts)) in enumerate(zip(samples, inputs, strict=True)):
         count = 1
@@ -111,6 +110,8 @@ def test_samples_are_kept_through_the_first_wrong_draft(seed):
     ],
 )
 def test_a_typical_draft_replaces_the_sample(probabilities, draft, expected):
-    samples, logits = torch.tensor([7]), torch.tensor([probabilities]).log() + 3
-    ops.prefer_typical(samples, logits, int32([draft]), 0.09, 0.3)
-    assert samples.item() == expected
+    logits = torch.tensor([probabilities] * 4).log() + 3
+    sampled, num_sampled = torch.zeros(2, 2, dtype=torch.int64), int32([0, 0])
+    rows = int32([0, draft] * 2), int32([0, 2, 4]), torch.tensor([7] * 4)
+    ops.verify(sampled, num_sampled, logits, *rows, torch.tensor([True, False]), 0.09, 0.3)
+    assert sampled.tolist() == [[7, -1] if expected == 7 else [draft, 7], [7, -1]]

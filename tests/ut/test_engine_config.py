@@ -170,7 +170,11 @@ def test_another_platform_gets_only_what_the_host_can_do(monkeypatch):
         ({"drafter": {}, "speculator_options": {"draft_weight": 1}}, "mean 'draft_weights'"),
         ({"drafter": {}, "speculator_options": {"draft_weights": "int4"}}, '"int8", "original"'),
         ({"drafter": {}, "draft_sample_method": "probabilistic"}, "draft_sample_method. Remove"),
-        ({"drafter": {}, "rejection_sample_method": "block"}, "rejection_sample_method='block'"),
+        ({"drafter": {}, "rejection_sample_method": "block"}, "not to exact acceptance. Remove"),
+        (
+            {"method": "ngram", "num_speculative_tokens": 3, "rejection_sample_method": "block"},
+            "rejection_sample_method='block'",
+        ),
         ({"method": "suffix", "num_speculative_tokens": 3}, "method 'suffix'. Use"),
         ({"drafter": {}, "acceptance_method": "typical"}, "one of: rejection_sampler, typical_"),
         (

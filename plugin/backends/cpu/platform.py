@@ -26,7 +26,7 @@ class CpuPlatform(Platform):
 
     # See `spec_decode.options`.
     speculator_choices: ClassVar[dict[str, tuple[str, ...]]] = {
-        "acceptance": ("exact", "rejection", "typical"),
+        "acceptance": engine.RULES,
         "draft_weights": ("int8", "original"),
     }
 
@@ -49,9 +49,7 @@ class CpuPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from ...spec_decode.options import check_switch
-
-        check_switch(params)
+        engine.validate_request(params)
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-FLAGS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+from tests.kernels import builds
+
 KERNEL_TESTS = ["ops", "decoder", "memcpy", "cpu_library"]
 # Points the loader at the checked build, then runs the Python in the next argument.
 WITH_BUILD = """
@@ -29,25 +30,16 @@ def run_checked(tmp_path_factory, pytestconfig):
     folder, root = tmp_path_factory.mktemp("sanitized"), pytestconfig.rootpath
     # The compiler's last -O wins, and setup.py's flags come last.
     wrapper = folder / "cxx"
-    wrapper.write_text(f'#!/bin/sh\nexec g++ "$@" {FLAGS}\n')
+    wrapper.write_text(f'#!/bin/sh\nexec g++ "$@" {" ".join(builds.SANITIZERS)}\n')
     wrapper.chmod(0o755)
     subprocess.run(
         [sys.executable, "setup.py", "build_ext", "-b", folder, "-t", folder],
         cwd=root,
-        env=os.environ | {"CC": str(wrapper), "CXX": str(wrapper)},
+        env=os.environ | {"CC": str(wrapper), "CXX": str(wrapper), "CUDACXX": ""},
         check=True,
     )
-    runtimes = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    return lambda code: subprocess.run(
-        [sys.executable, "-c", WITH_BUILD, folder / "vllm_volley/ops/cpu", code],
-        cwd=root,
-        env=os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"},
-        capture_output=True,
-        text=True,
-    )
+    built = folder / "vllm_volley/ops/cpu"
+    return lambda code: builds.python(WITH_BUILD, built, code, **builds.sanitized())
 
 
 def test_every_kernel_case_passes(run_checked):

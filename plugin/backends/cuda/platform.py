@@ -1,0 +1,38 @@
+"""The platform that vLLM sees. An engine without the volley method gets the host's behaviour."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from vllm.platforms import cuda
+
+from ... import spec_decode
+from .. import engine
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+WORKER = f"{__package__}.worker.CudaWorker"
+
+
+class CudaPlatform(cuda.CudaPlatform):
+    # See `spec_decode.options`.
+    speculator_choices: ClassVar[dict[str, tuple[str, ...]]] = {"acceptance": engine.RULES}
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        if spec_decode.in_use(vllm_config):
+            parallel = vllm_config.parallel_config
+            if parallel.worker_cls not in ("auto", WORKER):
+                raise ValueError(
+                    "The volley method has a worker of its own, so it cannot use "
+                    f"{parallel.worker_cls}. Use --worker-extension-cls instead of --worker-cls."
+                )
+            parallel.worker_cls = WORKER
+            engine.install_scheduler(vllm_config)
+        super().check_and_update_config(vllm_config)
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        engine.validate_request(params)
+        super().validate_request(processed_inputs, params)

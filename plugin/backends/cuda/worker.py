@@ -1,0 +1,21 @@
+"""The host's worker, with Volley's kernels and acceptance rules."""
+
+from vllm.v1.worker.gpu_worker import Worker
+
+from ...host import logger
+from ...ops import cuda
+from ..runner import ModelRunner
+
+
+class CudaWorker(Worker):
+    def _make_model_runner(self) -> ModelRunner:
+        # The device has been chosen by now, so the kernels are tried on the right one.
+        if problem := cuda.install():
+            logger.warning(
+                "Volley CUDA backend: Triton kernels, because %s. For the compiled ones, reinstall "
+                "vllm-volley from source with an nvcc that suits the driver.",
+                problem,
+            )
+        else:
+            logger.info("Volley CUDA backend: compiled kernels.")
+        return ModelRunner(self.vllm_config, self.device)

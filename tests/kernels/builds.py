@@ -1,0 +1,37 @@
+"""Test builds of the kernels, and a Python to run them in."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+def emulated_cuda(folder, *flags, sources=ROOT / "csrc/cuda"):
+    library = Path(folder) / "emulated.so"
+    command = ["g++", "-std=c++17", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
+    command += [f"-I{ROOT}/tests/kernels/emulation", "-o", library, "-x", "c++"]
+    subprocess.run([*command, *sorted(sources.glob("*.cu"))], check=True)
+    return str(library)
+
+
+def sanitized():
+    """The variables that a process needs to load a build with `SANITIZERS`."""
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    options = "detect_leaks=0:detect_stack_use_after_return=0"
+    return {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
+
+
+def python(code, *arguments, **variables):
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments],
+        cwd=ROOT,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
