@@ -12,8 +12,8 @@ demo: setup
 	@$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/pytest tests/ut
-	$(BIN)/pytest tests/kernels
+	VOLLEY_BACKEND=cpu $(BIN)/pytest tests/ut
+	VOLLEY_BACKEND=cpu $(BIN)/pytest tests/kernels
 	$(BIN)/pytest tests/e2e
 
 lint: setup

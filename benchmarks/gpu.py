@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py
 
-It runs from a checkout, and needs only torch, Triton and nvcc. Every time is that of a graph replay.
+It runs from a checkout, and needs only torch, Triton and nvcc. Each time is a graph replay's.
 It exits with 1 if the compiled kernels miss a target.
 """
 

@@ -1,5 +1,7 @@
 """Checkpoints for tests: the real ones by name, and tiny ones made on the spot."""
 
+import os
+
 import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE, WordLevel
@@ -9,6 +11,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 
+ON_CPU = os.environ.get("VOLLEY_BACKEND") != "cuda"
 TINY_VOCAB = 40
 TINY = {
     "vocab_size": TINY_VOCAB,
@@ -17,7 +20,7 @@ TINY = {
     "num_hidden_layers": 3,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
-    "head_dim": 24,
+    "head_dim": 24 if ON_CPU else 32,  # A GPU's attention kernels take no smaller.
     "max_position_embeddings": 256,
     "initializer_range": 0.1,
     "bos_token_id": None,

@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import math
 import random
 
+import pytest
 from vllm import LLM, SamplingParams, TokensPrompt
 
-from tests.models import TINY_VOCAB
+from tests.models import ON_CPU, TINY_VOCAB
 
 # Steps this small split most prompts into chunks, and mix them with decoding requests.
 SMALL = {
@@ -17,6 +19,10 @@ SMALL = {
     "max_num_seqs": 6,
     "worker_extension_cls": "tests.e2e.spy.DraftSpy",
 }
+# Several engines run at once, and each would take most of a GPU.
+SHARE = {} if ON_CPU else {"gpu_memory_utilization": 0.15, "kv_cache_memory_bytes": 1 << 29}
+SMALL |= SHARE
+cpu_only = pytest.mark.skipif(not ON_CPU, reason="only the CPU backend promises this")
 # On both sides of the edges of 16-token blocks.
 PROMPT_LENGTHS = (1, 2, 15, 16, 17, 31, 33, 70, 130)
 
@@ -63,15 +69,32 @@ def tokens_of(results):
     return [list(output.token_ids) for result in results for output in result.outputs]
 
 
+class Near(float):
+    __hash__ = None
+
+    def __eq__(self, other):
+        return math.isclose(self, other, abs_tol=1e-3)
+
+
 def details(results):
-    """All that a client can see of each answer."""
+    """All that a client can see of each answer. On a GPU, a score varies with the batch."""
+
+    def near(value):
+        return value if ON_CPU or value is None else Near(value)
+
+    def scores(positions):
+        return positions and [
+            position and {token: (near(it.logprob), it.rank) for token, it in position.items()}
+            for position in positions
+        ]
+
     return [
         (
-            result.prompt_logprobs,
+            scores(result.prompt_logprobs),
             list(output.token_ids),
             output.text,
-            output.logprobs,
-            output.cumulative_logprob,
+            scores(output.logprobs),
+            near(output.cumulative_logprob),
             output.finish_reason,
             output.stop_reason,
         )

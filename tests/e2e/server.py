@@ -12,6 +12,8 @@ import time
 import urllib.request
 from pathlib import Path
 
+from tests.e2e.engines import ON_CPU, SHARE
+
 VLLM = Path(sys.executable).with_name("vllm")
 
 
@@ -31,10 +33,11 @@ def server(model, speculative_config, *flags):
         port = probe.getsockname()[1]
     spec = json.dumps(speculative_config)
     flags += ("--host", "127.0.0.1", "--port", str(port))
+    flags += tuple(f"--{name.replace('_', '-')}={value}" for name, value in SHARE.items())
     process = subprocess.Popen(
         [VLLM, "serve", model, *flags, "--max-num-seqs", "4", "--speculative-config", spec],
         # With this variable empty the host takes Triton to be usable, as it does beside a GPU.
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if ON_CPU else {}),
         start_new_session=True,
     )
     try:

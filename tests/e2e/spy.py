@@ -1,12 +1,19 @@
 """A worker extension that records each draft step, and can steer it."""
 
 import random
+from copy import deepcopy
 from unittest import mock
 
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.utils import AttentionGroup
 
-from vllm_volley.backends.cpu.attention import BatchBuilder
+from tests.e2e import graphs
+
+
+def counted(kind, method):
+    return mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))
 
 
 class DraftSpy:
@@ -22,9 +29,8 @@ class DraftSpy:
         def watched(batch, *args, num_speculative_tokens, **kwargs):
             with (
                 mock.patch.object(drafter, "forward", wraps=drafter.forward) as model,
-                mock.patch.object(
-                    BatchBuilder, "build", autospec=True, side_effect=BatchBuilder.build
-                ) as build,
+                counted(AttentionGroup, "build_metadata") as build,
+                counted(CudaGraphManager, "run_fullgraph") as replay,
             ):
                 drafts = propose(
                     proposer, batch, *args, num_speculative_tokens=num_speculative_tokens, **kwargs
@@ -40,7 +46,8 @@ class DraftSpy:
                     steered[num_right:] = [token ^ 1 for token in steered[num_right:]]
                     row[: len(steered)] = torch.tensor(steered)
             if num_speculative_tokens:
-                self.draft_steps.append((model.call_count, build.call_count, guesses))
+                passes = max(model.call_count, replay.call_count)
+                self.draft_steps.append((passes, build.call_count, guesses))
             return drafts
 
         proposer.propose = watched
@@ -52,21 +59,43 @@ class DraftSpy:
     def stop_watching(self):
         vars(self.model_runner.speculator).pop("propose", None)
 
+    def imitate_a_gpu(self, emulated_kernels):
+        graphs.imitate_a_gpu(self.model_runner.speculator, emulated_kernels)
+
+    def count_replays_and_forbid_syncs(self):
+        proposer, self.replays = self.model_runner.speculator, []
+        on_sync = torch.cuda.set_sync_debug_mode if self.device.type == "cuda" else lambda _: None
+
+        def watched(batch, *args, **kwargs):
+            with counted(CudaGraphManager, "run_fullgraph") as replay:
+                on_sync("error")
+                drafts = type(proposer).propose(proposer, batch, *args, **kwargs)
+                on_sync("default")
+            if kwargs["num_speculative_tokens"] and not batch.has_prefill:
+                self.replays.append(replay.call_count)
+            return drafts
+
+        proposer.propose = watched
+
+    def replays_in_decoding_steps(self):
+        return self.replays
+
     def spoil_drafter(self, fault):
         """Until it is called again."""
         mock.patch.stopall()
-        model = self.model_runner.speculator.model
+        kinds, model = (torch.nn.Embedding, VocabParallelEmbedding), self.get_draft_model()
+        tables = [layer.weight.data for layer in model.modules() if isinstance(layer, kinds)]
+        for table, sound in zip(
+            tables, vars(self).setdefault("sound", deepcopy(tables)), strict=True
+        ):
+            # NaN or inf starts in the embedding, and so reaches the KV cache.
+            table[:] = sound if fault in (None, "ids") else float(fault)
         if fault == "ids":
             junk = torch.tensor([10**9, -1, 40, -77, 2**40])
             mock.patch(
                 "vllm_volley.spec_decode.sampling.gumbel_sample",
                 lambda logits, *_, **__: junk[torch.randint(5, logits.shape[:1])],
             ).start()
-        elif fault is not None:  # It starts in the embedding, and so reaches the KV cache.
-            kinds = torch.nn.Embedding, VocabParallelEmbedding
-            for table in (layer for layer in model.modules() if isinstance(layer, kinds)):
-                spoilt = torch.nn.Parameter(torch.full_like(table.weight, float(fault)), False)
-                mock.patch.dict(table._parameters, weight=spoilt).start()
 
     def bias_towards_drafts(self, amount):
         """Adds to the target's logit for each draft, until it is called again."""

@@ -1,6 +1,7 @@
 """`pip install`, away from the checkout, into an environment that has vLLM already."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import venv
 import pytest
 
 from tests.e2e import oracle
+from tests.kernels.builds import ROOT
 from tests.models import make_tiny
 
 SERVE = """
@@ -70,10 +72,14 @@ def test_install_adds_only_volley_and_serves_with_speculation(package, source, t
     (site / "host.pth").write_text(sysconfig.get_path("purelib"))
     before = set(os.listdir(site))
 
-    run(python, "-m", "pip", "install", "--force-reinstall", package(source), cwd=home)
+    # A wheel is built already. The other build meets an nvcc that fails, which must not stop it.
+    pip = python, "-m", "pip", "install", "--force-reinstall"
+    run(*pip, package(source), cwd=home, CUDACXX="false")
     shutil.rmtree(source)
 
     assert {name.split("-")[0] for name in set(os.listdir(site)) ^ before} == {"vllm_volley"}
+    has_nvcc = runpy.run_path(str(ROOT / "csrc/cuda/build.py"))["find_nvcc"]() is not None
+    assert any(site.glob("vllm_volley/ops/cuda/_kernels*")) == (has_nvcc and package is wheel)
     model = make_tiny(tmp_path / "model")
     output = run(python, "-c", SERVE, model, cwd=home)
     assert f"tokens {oracle.greedy_tokens(model, [1, 2], 9)}" in output

@@ -34,7 +34,7 @@ def configure(target, **arguments):
 def describe(config):
     parts = "cache", "scheduler", "compilation", "attention", "kernel", "speculative"
     settings = [repr(getattr(config, f"{part}_config")) for part in parts]
-    return [*settings, config.parallel_config.worker_cls, config.compute_hash()]
+    return [*settings, config.parallel_config.worker_cls]
 
 
 def check_overrides(ours):

@@ -3,7 +3,15 @@
 import pytest
 
 from tests.e2e import oracle
-from tests.e2e.engines import details, generate, greedy, tiny_engine, tiny_prompts, tokens_of
+from tests.e2e.engines import (
+    cpu_only,
+    details,
+    generate,
+    greedy,
+    tiny_engine,
+    tiny_prompts,
+    tokens_of,
+)
 from tests.models import make_tiny
 
 LLAMA3_ROPE = {
@@ -44,6 +52,7 @@ def test_greedy_output_equals_transformers(running):
     assert actual == [oracle.greedy_tokens(model, prompt, 24) for prompt in prompts]
 
 
+@cpu_only
 def test_a_request_gets_the_same_bits_alone_and_in_a_batch(running):
     (llm, _), prompts, params = running, tiny_prompts(), greedy(12, logprobs=3, prompt_logprobs=1)
     alone = [generate(llm, [prompt], params)[0] for prompt in prompts]

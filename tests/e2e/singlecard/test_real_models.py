@@ -7,6 +7,7 @@ from tests.e2e import oracle
 from tests.e2e.engines import (
     PROMPT_LENGTHS,
     acceptance,
+    cpu_only,
     engine,
     generate,
     greedy,
@@ -47,6 +48,7 @@ def test_greedy_output_equals_transformers_with_and_without_a_prefix_hit(model):
 
 
 @pytest.mark.parametrize(("model", "drafter"), [(SMOLLM, SMOLLM), (GPT2, DISTILGPT2)])
+@cpu_only
 def test_an_int8_drafter_misses_some_drafts_and_changes_no_token(model, drafter):
     prompts, answers = prompts_and_answers(model)
     with engine(model, speculative_config=volley(drafter)) as llm:
@@ -64,6 +66,7 @@ def test_a_model_drafting_for_itself_is_accepted(model):
         assert acceptance(llm) >= 0.99
 
 
+@cpu_only
 def test_speculation_changes_no_bit_in_bfloat16():
     prompts, _ = prompts_and_answers(SMOLLM)
 

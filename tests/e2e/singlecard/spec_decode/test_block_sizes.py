@@ -4,7 +4,15 @@ import pytest
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from tests.e2e.drafting import MIXED_LAYERS, PARD, K, language_model, watch, wrong_drafts
-from tests.e2e.engines import generate, greedy, tiny_engine, tiny_prompts, tokens_of, volley
+from tests.e2e.engines import (
+    cpu_only,
+    generate,
+    greedy,
+    tiny_engine,
+    tiny_prompts,
+    tokens_of,
+    volley,
+)
 from vllm_volley.backends.cpu.attention import CpuAttentionBackend
 
 
@@ -44,6 +52,7 @@ def _custom_backend():
 
 
 @pytest.mark.parametrize("name", CASES)
+@cpu_only
 def test_drafts_are_right_with_the_groups_block_size_and_wrong_with_the_global_one(
     name, target, plain, tmp_path
 ):

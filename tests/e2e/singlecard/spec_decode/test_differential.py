@@ -10,7 +10,7 @@ from vllm.utils.system_utils import get_mp_context
 
 from tests.e2e.drafting import KINDS
 from tests.e2e.engines import SMALL, counter, details, engine, generate, tokens_of, volley
-from tests.models import CHARACTERS, END, TINY_VOCAB
+from tests.models import CHARACTERS, END, ON_CPU, TINY_VOCAB
 
 NUM_REQUESTS = 40
 
@@ -103,21 +103,19 @@ def serve(target, arguments, prompts, params, answers, seed):
 
 @pytest.fixture(scope="module")
 def references(target, plain):
-    with engine(target, dtype="bfloat16") as narrow:
-        yield {SMALL["dtype"]: plain, "bfloat16": narrow}
+    dtype = "bfloat16" if ON_CPU else SMALL["dtype"]  # A GPU's rounding varies with the batch.
+    with engine(target, dtype=dtype) as narrow:
+        yield [(SMALL["dtype"], plain), (dtype, narrow)]
 
 
 def test_any_mix_gives_plain_decodings_results(seed, target, references, tmp_path):
-    rng, kind, dtype = (
-        random.Random(seed),
-        list(KINDS)[seed % len(KINDS)],
-        list(references)[seed % 2],
-    )
+    rng, kind = random.Random(seed), list(KINDS)[seed % len(KINDS)]
+    dtype, reference = references[seed % 2]
     spec = volley(KINDS[kind](tmp_path, target).path, rng.randint(1, 5 if kind == "mlp" else 9))
     arguments = random_engine(rng) | {"dtype": dtype, "speculative_config": spec}
     prompts = random_prompts(rng)
     params = [random_params(rng) for _ in prompts]
-    expected = generate(references[dtype], prompts, params)
+    expected = generate(reference, prompts, params)
     answers = [tokens_of([result])[0] for result in expected]
 
     with get_mp_context().Pool(1) as pool:

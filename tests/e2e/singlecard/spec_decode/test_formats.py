@@ -7,6 +7,7 @@ from vllm import SamplingParams
 
 from tests.e2e.drafting import PARD, K, language_model, mlp, p_eagle, watch, wrong_drafts
 from tests.e2e.engines import (
+    ON_CPU,
     accepted_by_position,
     generate,
     greedy,
@@ -54,7 +55,7 @@ def _rejected_rows(request, pair):
     """An accelerator keeps a rejected draft's row, and the CPU drops it."""
     pair[0].collective_rpc("read_rejections", args=(request.param == "no spare rows",))
     yield
-    pair[0].collective_rpc("read_rejections", args=(True,))
+    pair[0].collective_rpc("read_rejections", args=(ON_CPU,))
 
 
 @pytest.mark.usefixtures("_rejected_rows")

@@ -13,7 +13,7 @@ from tests.e2e.engines import (
     tokens_of,
     volley,
 )
-from tests.models import make_tiny
+from tests.models import ON_CPU, make_tiny
 
 LFM2 = {
     "num_hidden_layers": 4,
@@ -75,7 +75,7 @@ def test_speculation_gives_the_same_text_and_needs_every_copy(
         assert any(hit % 32 for hit in hits[1]), "no hit ended inside a block"
         assert hits[2][-1] > len(rounds[0][0][-1]), "no hit reached into an answer"
 
-        for patch in ("kv_block_copies", "state_copies"):
+        for patch in ("kv_block_copies", "state_copies") if ON_CPU else ():
             llm.reset_prefix_cache()
             llm.collective_rpc("make_copies_do_nothing", args=(patch,))
             texts = [watch(llm, p, greedy(NEW_TOKENS), a)[0] for p, a in rounds]

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests import heads
-from tests.e2e.engines import greedy
+from tests.e2e.engines import ON_CPU, greedy
 from tests.e2e.server import metric, server
 
 
@@ -39,7 +39,7 @@ def test_echo_gives_plain_decodings_log_probabilities(max_tokens, num_running, u
         ends = [list(stream)[-1].choices[0].finish_reason for stream in streams]
         assert complete("a dog", max_tokens=9).usage.completion_tokens == 9
 
-    assert choice.logprobs.token_logprobs == expected
+    assert choice.logprobs.token_logprobs == pytest.approx(expected, abs=0 if ON_CPU else 1e-3)
     assert choice.text == "Hello World" + (output.text if max_tokens else "")
     assert ends == ["length"] * num_running
     assert metric(url, "spec_decode_num_drafts_total") > 0

@@ -14,6 +14,7 @@ from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 from tests.e2e.drafting import KINDS, K, watch
 from tests.e2e.engines import (
     counter,
+    cpu_only,
     details,
     engine,
     generate,
@@ -196,7 +197,7 @@ def test_one_request_can_turn_drafting_off(llm, plain):
         run(greedy(21, extra_args={"volley": False}))
 
 
-@pytest.mark.parametrize("fault", ["nan", "inf", "ids"])
+@pytest.mark.parametrize("fault", ["nan", "inf", pytest.param("ids", marks=cpu_only)])
 def test_a_broken_drafter_costs_only_speed(fault, llm, plain):
     if llm.llm_engine.vllm_config.speculative_config.method == "ngram":
         pytest.skip("n-gram drafts are copied from the request")
