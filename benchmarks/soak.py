@@ -61,7 +61,7 @@ def send(client: openai.OpenAI, model: str, index: int) -> str:
     prompt = " ".join(rng.choices(OPENINGS, k=rng.choice([1, 1, 2, 6])))
     body = {name: value for name, value in OPTIONS.items() if rng.random() < 0.12}
     body |= {"temperature": rng.choice([0, 0.8]), "max_tokens": rng.randint(1, 16)}
-    create = partial(client.completions.create, model=model, prompt=prompt)
+    create: Any = partial(client.completions.create, model=model, prompt=prompt)
     fault, cause = rng.choice(FAULTS) if index % 10 == 3 else ({}, "")
     try:
         if fault:

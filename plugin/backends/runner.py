@@ -8,6 +8,8 @@ from ..spec_decode import acceptance
 
 
 class ModelRunner(GPUModelRunner):
+    rejection_sampler: Any
+
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         if self.rejection_sampler is not None:

@@ -13,6 +13,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
 from vllm_volley import ops
+from vllm_volley.backends import engine
 from vllm_volley.ops.cuda.native import Library
 
 
@@ -41,3 +42,14 @@ def imitate_a_gpu(proposer, emulated_kernels):
         patches.enter_context(mock.patch("vllm.v1.worker.gpu.cudagraph_utils.current_platform"))
         proposer.init_cudagraph_manager(CUDAGraphMode.FULL_AND_PIECEWISE)
     proposer.capture()
+
+
+def allow_async_scheduling(monkeypatch):
+    """A GPU engine schedules each step before it knows how many drafts the last one kept."""
+    install = engine.install_scheduler
+
+    def install_async(config):
+        config.scheduler_config.async_scheduling = True
+        install(config)
+
+    monkeypatch.setattr(engine, "install_scheduler", install_async)

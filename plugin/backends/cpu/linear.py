@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 from ... import ops
 from ...ops.cpu.memory import allocate_together, release_freed_memory
@@ -24,12 +27,22 @@ class PackedLinearMethod(UnquantizedLinearMethod):
         ops.linear(out, rows, self.packed.weights, self.packed.scales, bias)
         return out.view(*x.shape[:-1], self.outputs)
 
+    def embedding(self, layer: Any, tokens: Tensor) -> Tensor:
+        return nn.functional.embedding(tokens, layer.weight)
+
+
+def _heads(model: nn.Module, config: ModelConfig) -> list[nn.Module]:
+    if config.head_dtype != config.dtype:  # The host then reads the plain weights.
+        return []
+    tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
+    # A model with no head, such as Gemma, multiplies by its embedding table.
+    return [table for table in tables if isinstance(table, ParallelLMHead)] or tables[:1]
+
 
 def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> None:
     """Frees each matrix as it is packed, so the model is never in memory twice."""
-    # The host reads the plain weights of a head that computes in another dtype.
-    kinds = (LinearBase, ParallelLMHead) if config.head_dtype == config.dtype else LinearBase
-    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, kinds)]
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
+    layers += _heads(model, config)
     # That leaves out convolutions, and a head that the drafter shares with the packed target.
     layers = [layer for layer in layers if layer.weight.ndim == 2]
     layers = [layer for layer in layers if layer.weight.dtype == config.dtype]
@@ -39,7 +52,8 @@ def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> 
     for layer, into in zip(layers, storage, strict=True):
         weight = layer.weight.data
         layer.quant_method = PackedLinearMethod(pack(weight, into), len(weight))
-        # A new parameter, because a tied embedding still needs the old one.
-        layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
+        if isinstance(layer, (LinearBase, ParallelLMHead)):
+            # A new parameter, because a tied embedding still needs the old one.
+            layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
         del weight
         release_freed_memory()

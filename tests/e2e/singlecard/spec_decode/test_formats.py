@@ -105,7 +105,7 @@ def test_output_runs_cleanly_up_to_the_end_of_the_context(pair, plain):
 def test_a_hot_drafter_draws_the_noise_of_the_position_that_it_drafts(pair):
     """So hot that noise alone decides, even an untrained drafter then agrees with the target."""
     llm, _ = pair
-    params = SamplingParams(temperature=2, seed=0, max_tokens=40)
+    params = SamplingParams(temperature=2, seed=0, max_tokens=40, ignore_eos=True)
     llm.collective_rpc("overheat")
     (result,), steps = watch(llm, [[1, 2, 3]], params)
     text = [1, 2, 3, *result.outputs[0].token_ids]

@@ -3,10 +3,12 @@
 import pytest
 from vllm import SamplingParams
 
+from tests.e2e import graphs
 from tests.e2e.drafting import KINDS, K, watch, wrong_drafts
 from tests.e2e.engines import (
     ON_CPU,
     acceptance,
+    counter,
     generate,
     greedy,
     tiny_engine,
@@ -15,6 +17,11 @@ from tests.e2e.engines import (
     volley,
 )
 from tests.kernels import builds
+
+
+@pytest.fixture(autouse=True)
+def _async_scheduling(monkeypatch):
+    graphs.allow_async_scheduling(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +44,12 @@ def test_a_decoding_step_replays_one_graph_a_pass(kind, use_graphs, target, plai
         results, steps = watch(llm, prompts, params, answers)
         assert tokens_of(results) == answers
         assert not wrong_drafts(drafter, steps)
+
+        before = counter(llm, "spec_decode_num_drafts")
+        (result,) = generate(llm, prompts[:1], greedy(50, extra_args={"volley": "off"}))
+        assert tokens_of([result]) == answers[:1]
+        assert counter(llm, "spec_decode_num_drafts") == before
+        assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
 
         llm.collective_rpc("count_replays_and_forbid_syncs")
         generate(llm, tiny_prompts([7, 7, 7], seed=1), greedy(20))
