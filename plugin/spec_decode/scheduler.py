@@ -10,14 +10,16 @@ from .options import switched_off
 
 
 class Scheduler(scheduler.Scheduler):
+    dynamic_sd_lookup: list[int] | None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         family = self.vllm_config.speculative_config.speculator_config
         self.draft_context_len: int | None = getattr(family, "draft_context_len", None)
         # Without a table of K, the host pads a prompt's last token with K rows that nothing
         # drafted, and returns those rows among the prompt's log-probabilities.
-        table: list[int] | None = self.dynamic_sd_lookup
-        self.dynamic_sd_lookup = table or [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+        fixed = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+        self.dynamic_sd_lookup = self.dynamic_sd_lookup or fixed
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         for request in self.running:
