@@ -114,6 +114,21 @@ def verification(*settings, **where):
     against_reference(ops.verify, verify_arguments(*settings), **where)
 
 
+def drafts_at_the_bar(vocab_size, **where):
+    """Each draft's probability is 2% above or below its bar, in rows from flat to peaked."""
+    arguments = verify_arguments(vocab_size, torch.float32, [2] * 8, "typical")
+    logits, drafts = arguments["logits"][::2], torch.randint(vocab_size, (8, 1))
+    logits.normal_().mul_(torch.tensor([1, 1, 3, 3, 5, 5, 30, 30])[:, None])
+    for _ in range(9):  # The bar moves with the draft.
+        entropy = torch.special.entr(logits.softmax(1)).sum(1)
+        wanted = (0.3 * torch.exp(-entropy)).clamp(max=0.09) * torch.tensor([1.02, 0.98] * 4)
+        others = logits.scatter(1, drafts, -torch.inf).logsumexp(1)
+        logits.scatter_(1, drafts, (others + wanted.logit())[:, None])
+    arguments["inputs"][1::2], arguments["typical"][:] = drafts[:, 0], True
+    against_reference(ops.verify, arguments, **where)
+    assert arguments["num_sampled"].tolist() == [2, 1] * 4
+
+
 def copy(memory, copies, twins, run, undo):
     offsets = torch.tensor(copies, dtype=torch.int64, device=memory.device).view(-1, 3).T
     arguments = *(memory.data_ptr() + offsets[:2]).contiguous(), offsets[2].contiguous()
@@ -195,6 +210,7 @@ CASES = [
         )
         for rule in RULES
     ),
+    *(partial(drafts_at_the_bar, vocab_size) for vocab_size in (50, 49152)),
 ]
 # Too slow for Triton's interpreter.
 LARGE = [partial(copying_past_two_gibibytes)]

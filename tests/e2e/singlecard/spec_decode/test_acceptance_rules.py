@@ -8,10 +8,11 @@ import torch
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
+from tests import heads
 from tests.e2e import oracle
 from tests.e2e.drafting import KINDS, PARD, language_model, watch
 from tests.e2e.engines import counter, engine, generate, greedy, tiny_prompts, tokens_of, volley
-from tests.models import CHARACTERS, add_tokenizer, make_speaking, make_tiny
+from tests.models import CHARACTERS, add_tokenizer, make_tiny
 
 VOCAB, PROMPT, K, NUM_SAMPLES = 5, [1, 3], 3, 1500
 LENGTH = K + 2  # The prompt's own token, K drafts and the token after them.
@@ -96,12 +97,17 @@ def test_a_sampler_biased_on_purpose_is_caught(faithful, small):
 
 
 def test_rejection_stays_faithful_when_the_grammar_drops_drafts(target, tmp_path):
-    spec = volley(make_speaking(tmp_path), K, acceptance="rejection")
+    config, weights = heads.Mlp(tie_weights=True).checkpoint()
+    for name, weight in weights.items():  # It always drafts "a" or "0", with equal chances.
+        weight.fill_(name.endswith("bias"))
+        if name.startswith("head"):
+            weight[[CHARACTERS.index("a"), CHARACTERS.index("0")]] = 1
+    spec = volley(heads.save(tmp_path, config, weights), K, acceptance="rejection")
     letters = sorted("abcde", key=CHARACTERS.index)
     shape = StructuredOutputsParams(regex=f"[{''.join(letters)}]{{9}}")
     with engine(target, speculative_config=spec, **WIDE) as llm:
-        answers = sample(llm, temperature=0.3, structured_outputs=shape)
-    assert worst_misfit(target, answers, map(CHARACTERS.index, letters), temperature=0.3) < 4
+        answers = sample(llm, temperature=1.0, structured_outputs=shape)
+    assert worst_misfit(target, answers, map(CHARACTERS.index, letters), temperature=1.0) < 4
 
 
 @pytest.mark.parametrize("kind", ["sequential", "p-eagle", "mlp"])
