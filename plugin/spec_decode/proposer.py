@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from ..host import logger
@@ -44,11 +43,6 @@ class Proposer(PassRunner):
         self._draft_vllm_config = self.speculative_config.apply_draft_overrides(self.vllm_config)
         head = self.drafter.load_head(self.vllm_config, target_model)
         return head or super().load_draft_model(target_model, target_attn_layer_names)
-
-    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        if self.draft_logits is not None:
-            grammar = getattr(new_req_data.sampling_params, "structured_outputs", None)
-            self.sampler.has_grammar[req_index].fill_(grammar is not None)
 
     @torch.inference_mode()
     def propose(

@@ -23,7 +23,6 @@ class DraftSampler:
         target, num_states = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs + 1
         self.rule = rule
         self.vocab_size, self.use_fp64 = target.get_vocab_size(), target.use_fp64_gumbel
-        self.has_grammar = torch.zeros(num_states, dtype=torch.bool, device=device)
         self.kept = None
         if rule == "rejection":
             shape = num_states, vllm_config.num_speculative_tokens, self.vocab_size
@@ -45,7 +44,7 @@ class DraftSampler:
         logits = logits[:, : self.vocab_size]
         rows = states[:, None].expand_as(positions).flatten()
         if self.kept is not None:
-            logits = self._distribution(logits, self.has_grammar[rows]).to(self.kept.values.dtype)
+            logits = self._distribution(logits).to(self.kept.values.dtype)
             columns = first + torch.arange(positions.shape[1], device=positions.device)
             self.kept.values[states[:, None], columns] = logits.unflatten(0, positions.shape)
         tokens = gumbel_sample(
@@ -61,11 +60,7 @@ class DraftSampler:
         # A device's argmax over NaN may name any token, or none.
         return tokens.clamp(0, logits.shape[1] - 1).view_as(positions)
 
-    def _distribution(self, logits: Tensor, has_grammar: Tensor) -> Tensor:
+    def _distribution(self, logits: Tensor) -> Tensor:
         """A proper one over the target's vocabulary, whatever the drafter gave."""
         logits = logits.nan_to_num(0).clamp(-LIMIT, LIMIT)
-        # The scheduler drops a draft that the grammar forbids, unseen by the rule. That would bias
-        # the output if the draft were random, so those requests draft their likeliest token.
-        others = torch.arange(logits.shape[1], device=logits.device) != logits.argmax(1, True)
-        logits.masked_fill_(others & has_grammar[:, None], -torch.inf)
         return F.pad(logits, (0, self.vocab_size - logits.shape[1]), value=-torch.inf)

@@ -96,7 +96,7 @@ def test_a_sampler_biased_on_purpose_is_caught(faithful, small):
     assert worst_misfit(small, answers, **SETTINGS[0]) > 4
 
 
-def test_rejection_stays_faithful_when_the_grammar_drops_drafts(target, tmp_path):
+def test_rejection_stays_faithful_when_the_grammar_forbids_half_of_the_drafts(target, tmp_path):
     config, weights = heads.Mlp(tie_weights=True).checkpoint()
     for name, weight in weights.items():  # It always drafts "a" or "0", with equal chances.
         weight.fill_(name.endswith("bias"))
