@@ -60,7 +60,8 @@ def send(client: openai.OpenAI, model: str, index: int) -> str:
     rng = random.Random(index)
     prompt = " ".join(rng.choices(OPENINGS, k=rng.choice([1, 1, 2, 6])))
     body = {name: value for name, value in OPTIONS.items() if rng.random() < 0.12}
-    body |= {"temperature": rng.choice([0, 0.8]), "max_tokens": rng.randint(1, 16)}
+    is_sampled = "n" in body or rng.random() < 0.5
+    body |= {"temperature": 0.8 * is_sampled, "max_tokens": rng.randint(1, 16)}
     create: Any = partial(client.completions.create, model=model, prompt=prompt)
     fault, cause = rng.choice(FAULTS) if index % 10 == 3 else ({}, "")
     try:
@@ -92,8 +93,8 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=32)
     args = parser.parse_args()
     spec = {"method": "volley", "model": args.drafter, "num_speculative_tokens": 3}
-    # A cache this small is soon all touched, and makes requests preempt one another.
-    flags = f"--max-model-len {CONTEXT} --block-size 16 --num-gpu-blocks-override 64"
+    # A cache this small is soon all touched, and makes requests wait for blocks.
+    flags = f"--max-model-len {CONTEXT} --block-size 16 --num-gpu-blocks-override 40"
 
     outcomes: collections.Counter[str] = collections.Counter()
     memory = []

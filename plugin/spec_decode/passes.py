@@ -187,7 +187,9 @@ class PassRunner(StandaloneARSpeculator):
         hidden = self.run_model(shape.num_tokens, metadata, slots_by_layer)
         if count:  # With no drafts wanted, the pass only keeps the cache in step.
             rows = self.sample_indices[: shape.num_reqs * count]
-            positions = self.expanded_positions[rows].view(-1, count) + self.drafter.shift
+            # Counted on from the first, since a row that is repeated must not repeat its noise.
+            depths = torch.arange(count, device=rows.device) + self.drafter.shift
+            positions = self.expanded_positions[rows[::count], None] + depths
             tokens = self.sample(
                 self.model.compute_logits(hidden[rows]), positions, self.first_draft
             )

@@ -82,12 +82,12 @@ class Proposer(PassRunner):
             self.run_model(len(batch.input_ids), None, None)
             hidden = last_hidden_states.new_zeros(all_drafts.numel(), self.hidden_size)
             self.sample(self.model.compute_logits(hidden), torch.zeros_like(all_drafts), 0)
-        elif not self._all_past_context(inputs):
+        elif drafts.numel() or not self._all_past_context(inputs):
             self._draft_with_cache(drafts, batch, inputs, features)
         return all_drafts
 
     def _all_past_context(self, inputs: DraftPass) -> bool:
-        """The scheduler takes no drafts for these, so even their cache need not be kept up."""
+        """These will never take drafts again, so even their cache need not be kept up."""
         starts = inputs.max_seq_lens - inputs.num_rows
         return self.context_len is not None and starts.min() >= self.context_len
 

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.utils import AttentionGroup
 
 from tests.e2e import graphs
@@ -61,6 +62,12 @@ class DraftSpy:
 
     def imitate_a_gpu(self, emulated_kernels):
         graphs.imitate_a_gpu(self.model_runner.speculator, emulated_kernels)
+
+    def rehearse_start_up(self):
+        """The dummy runs that a GPU worker makes, and the CPU worker has no use for."""
+        self.model_runner.profile_run()
+        self.model_runner._dummy_run(20)
+        warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
 
     def count_replays_and_forbid_syncs(self):
         proposer, self.replays = self.model_runner.speculator, []

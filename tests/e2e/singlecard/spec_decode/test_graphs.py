@@ -29,7 +29,12 @@ def use_graphs(tmp_path_factory):
     if not ON_CPU:
         return lambda llm: None
     kernels = builds.emulated_cuda(tmp_path_factory.mktemp("kernels"))
-    return lambda llm: llm.collective_rpc("imitate_a_gpu", args=(kernels,))
+
+    def use_graphs(llm):
+        llm.collective_rpc("imitate_a_gpu", args=(kernels,))
+        llm.collective_rpc("rehearse_start_up")
+
+    return use_graphs
 
 
 @pytest.mark.parametrize("kind", ["sequential", "pard", "p-eagle"])
