@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import heads
 from tests.e2e import oracle
 from tests.e2e.drafting import PARD, K, language_model, watch, wrong_drafts
 from tests.e2e.engines import (
@@ -55,6 +56,22 @@ def test_plain_decoding_equals_transformers(settings, hybrid, rounds):
     with tiny_engine(hybrid, **settings) as llm:
         for prompts, answers in rounds:
             assert tokens_of(generate(llm, prompts, greedy(NEW_TOKENS))) == answers
+
+
+@pytest.mark.parametrize("kind", ["sequential", "mlp"])
+def test_state_rolls_back_without_prefix_caching(kind, hybrid, rounds, tmp_path):
+    if kind == "mlp":
+        config, weights = heads.Mlp().checkpoint()
+        weights["proj.0.weight"] = weights["proj.0.weight"].repeat(1, 2)
+        config |= {"emb_dim": LFM2["hidden_size"], "inner_dim": config["emb_dim"]}
+        drafter = heads.save(tmp_path, config, weights)
+    else:
+        drafter = language_model(tmp_path).path
+    prompts, answers = rounds[0]
+    spec = volley(drafter, K)
+    with tiny_engine(hybrid, speculative_config=spec, enable_prefix_caching=False) as llm:
+        assert tokens_of(watch(llm, prompts, greedy(NEW_TOKENS), answers)[0]) == answers
+        assert all(0 < share < 1 for share in accepted_by_position(llm))
 
 
 @pytest.mark.parametrize("layout", ["SD", "DS"])
