@@ -63,12 +63,13 @@ def watch(llm, prompts, params, answers=(), all_right=False):
     return results, steps
 
 
-def wrong_drafts(drafter, steps):
+def wrong_drafts(drafter, steps, limit=SMALL["max_model_len"]):
+    """Drafts for positions from `limit` on are not checked."""
     guesses = [guess for _, _, guesses in steps for guess in guesses]
     assert guesses
     return [
         (context, drafts)
         for context, drafts in guesses
-        if (usable := min(K, SMALL["max_model_len"] - len(context))) > 0
+        if (usable := min(K, limit - len(context))) > 0
         and drafts[:usable] != drafter.drafts(context, usable)
     ]

@@ -7,6 +7,7 @@ from tests.e2e import graphs
 from tests.e2e.drafting import KINDS, K, watch, wrong_drafts
 from tests.e2e.engines import (
     ON_CPU,
+    SMALL,
     acceptance,
     counter,
     generate,
@@ -48,7 +49,8 @@ def test_a_decoding_step_replays_one_graph_a_pass(kind, use_graphs, target, plai
         use_graphs(llm)
         results, steps = watch(llm, prompts, params, answers)
         assert tokens_of(results) == answers
-        assert not wrong_drafts(drafter, steps)
+        # Async scheduling may overstate a length by K, and the draft pass then ends that early.
+        assert not wrong_drafts(drafter, steps, limit=SMALL["max_model_len"] - K)
 
         before = counter(llm, "spec_decode_num_drafts")
         (result,) = generate(llm, prompts[:1], greedy(50, extra_args={"volley": "off"}))
