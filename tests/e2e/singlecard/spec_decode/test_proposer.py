@@ -4,7 +4,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests import heads
-from tests.e2e.drafting import KINDS, PARD, K, language_model, watch, wrong_drafts
+from tests.e2e.drafting import KINDS, PARD, language_model, watch, wrong_drafts
 from tests.e2e.engines import (
     acceptance,
     counter,
@@ -86,8 +86,7 @@ def test_drafting_stops_at_the_end_of_a_short_drafters_context(config, target, p
     with tiny_engine(target, speculative_config=spec) as llm:
         results, steps = watch(llm, prompts, greedy(60), answers)
         assert tokens_of(results) == answers
-        within = [(0, 0, [guess for guess in step[2] if len(guess[0]) + K <= 50]) for step in steps]
-        assert not wrong_drafts(drafter, within)
+        assert not wrong_drafts(drafter, steps, limit=50)
         drafted = counter(llm, "spec_decode_num_drafts")
         generate(llm, prompts[2:], greedy(10))
         assert counter(llm, "spec_decode_num_drafts") == drafted > 0
