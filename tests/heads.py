@@ -102,6 +102,8 @@ class PEagle(nn.Module):
             _Layer(i == 0, model_type == "qwen3") for i in range(num_layers)
         )
         self.norm, self.lm_head = _norm(width), _linear(width, draft_vocab or TINY_VOCAB)
+        if not flags.pop("own_head", True):
+            del self.lm_head
         self.vocabulary = torch.randperm(TINY_VOCAB)[:draft_vocab].sort().values
         for layer in self.layers:  # So that what is attended to changes the drafts.
             for name in ("q_proj", "k_proj", "o_proj"):
@@ -123,7 +125,7 @@ class PEagle(nn.Module):
         hidden = first(torch.cat([first.input_layernorm(embedded), normed], dim=2), residual)
         for layer in rest:
             hidden = layer(layer.input_layernorm(hidden), hidden)
-        return self.lm_head(self.norm(hidden))
+        return (getattr(self, "lm_head", None) or target.lm_head)(self.norm(hidden))
 
     @torch.no_grad()
     def drafts(self, target, context, count):

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 ON_CPU = os.environ.get("VOLLEY_BACKEND") != "cuda"
 TINY_VOCAB = 40
@@ -26,6 +27,30 @@ TINY = {
     "bos_token_id": None,
     "eos_token_id": None,
     "pad_token_id": None,
+}
+
+# A dense layer, then two with routed and shared experts. Accelerators take only these MLA sizes.
+DEEPSEEK = {
+    "model_type": "deepseek_v2",
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "topk_method": "group_limited_greedy",
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "q_lora_rank": 32,
+    **dict(
+        zip(
+            ("kv_lora_rank", "qk_rope_head_dim", "head_dim", "qk_nope_head_dim", "v_head_dim"),
+            (40, 8, 8, 16, 24) if ON_CPU else (512, 64, 64, 128, 128),
+            strict=True,
+        )
+    ),
 }
 
 

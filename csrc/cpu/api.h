@@ -75,6 +75,9 @@ VOLLEY_API int64_t volley_instruction_level();
 VOLLEY_API void volley_set_threads(int64_t count);
 
 VOLLEY_API void volley_linear(const Rows& out, const Rows& x, const Linear& layer);
+// The other groups' matrices follow `first`, end to end. `starts` is [num_groups + 1].
+VOLLEY_API const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& first,
+                                             const int64_t* starts, int64_t num_groups);
 VOLLEY_API void volley_rms_norm(const Rows& out, const Rows& x, const Rows* residual,
                                 const void* weight, double epsilon);
 VOLLEY_API void volley_silu_and_mul(const Rows& out, const Rows& x);

@@ -171,3 +171,24 @@ void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
     volley::linear<T, T>(out, x, layer);
   });
 }
+
+const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& first,
+                                  const int64_t* starts, int64_t num_groups) {
+  using namespace volley;
+  if (starts[0] < 0 || starts[num_groups] > x.count || !std::is_sorted(starts, starts + num_groups + 1))
+    return "a group is outside the rows";
+  with_float_type(x.dtype, [&](auto type) {
+    using T = decltype(type);
+    const int64_t size = ceil_div(first.outputs, kPanel) * kPanel * x.width;
+    for (int64_t group = 0; group < num_groups; ++group) {
+      const int64_t begin = starts[group], count = starts[group + 1] - begin;
+      const auto part = [=](const Rows& rows) {
+        return Rows{row<T>(rows, begin), rows.dtype, count, rows.width, rows.stride};
+      };
+      Linear layer = first;
+      layer.weights = static_cast<const T*>(first.weights) + group * size;
+      if (count) linear<T, T>(part(out), part(x), layer);
+    }
+  });
+  return nullptr;
+}

@@ -6,13 +6,14 @@ Ops write into tensors that the caller owns, and return nothing.
 
 from .attention import paged_attention, write_kv
 from .draft_layout import lay_out_draft
-from .linear import linear
+from .linear import grouped_linear, linear
 from .memcpy import batch_memcpy
 from .pointwise import rms_norm, rotary, silu_and_mul
 from .verify import verify
 
 __all__ = [
     "batch_memcpy",
+    "grouped_linear",
     "lay_out_draft",
     "linear",
     "paged_attention",

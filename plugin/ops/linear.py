@@ -1,5 +1,6 @@
 """The matrix product of a linear layer, and the packed layout that its weights are kept in."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -69,3 +70,14 @@ def linear(
     """out[rows, outputs] = x[rows, inputs] @ W.T + bias[outputs], summed in float32."""
     matrix = unpack(weights, scales)[: out.shape[1]]
     out.copy_(F.linear(x.float(), matrix, None if bias is None else bias.float()))
+
+
+@op("out")
+def grouped_linear(out: Tensor, x: Tensor, weights: Tensor, starts: Tensor) -> None:
+    """`linear` on each group of rows, with a matrix of its own.
+
+    weights: [groups, panels, inputs, 64], in the dtype of x.
+    starts: [groups + 1] int64, where each group's rows start. A group may have none.
+    """
+    for matrix, (begin, end) in zip(weights, itertools.pairwise(starts.tolist()), strict=True):
+        linear.reference(out[begin:end], x[begin:end], matrix, None, None)

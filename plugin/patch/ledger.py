@@ -12,6 +12,7 @@ from . import (
     ngram_without_triton,
     older_spellings,
     p_eagle_as_model,
+    sleeping_queues,
     state_copies,
     triton_placeholder,
 )
@@ -22,6 +23,7 @@ PATCHES = (
     older_spellings.PATCH,
     p_eagle_as_model.PATCH,
     beam_allowlists.PATCH,
+    sleeping_queues.PATCH,
     draft_block_size.PATCH,
     kv_block_copies.PATCH,
     state_copies.BEFORE_STEP,

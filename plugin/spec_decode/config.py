@@ -22,7 +22,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
 from ..host import logger
-from . import drafters, vocabulary
+from . import drafters, ranks, vocabulary
 from .options import Options
 
 if TYPE_CHECKING:
@@ -120,7 +120,8 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
 
     @classmethod
     def adapt_draft_model_config(cls, spec: SpeculativeConfig) -> None:
-        """`draft_hf_overrides` has done it."""
+        # `draft_hf_overrides` has adapted it. This is the last hook before the host's default.
+        ranks.choose_size(spec, splits=_drafter(spec).attends)
 
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
@@ -176,10 +177,9 @@ def _refuse_unsupported(spec: SpeculativeConfig) -> None:
         (spec.enable_adaptive_verification, "enable_adaptive_verification", remove),
         (spec.use_local_argmax_reduction, "use_local_argmax_reduction", remove),
         (
-            _drafter(spec).attends  # One that does not is whole on every device.
-            and spec.draft_tensor_parallel_size != parallel.tensor_parallel_size,
-            "a draft_tensor_parallel_size other than the target's",
-            remove,
+            parallel.enable_batch_sharded_sampling,
+            "batch-sharded sampling",
+            "Drop --enable-batch-sharded-sampling",
         ),
         (
             draft.is_hybrid or draft.is_attention_free,
@@ -192,9 +192,10 @@ def _refuse_unsupported(spec: SpeculativeConfig) -> None:
             "Set --decode-context-parallel-size to 1",
         ),
         (
-            parallel.data_parallel_size > 1 and spec.target_model_config.is_moe,
-            "a mixture-of-experts target under data parallelism",
-            "Set --data-parallel-size to 1",
+            # Its experts would wait for every rank, and ranks may draft different numbers.
+            parallel.data_parallel_size > 1 and draft.is_moe and spec.target_model_config.is_moe,
+            "a mixture-of-experts drafter under data parallelism",
+            "Choose a dense drafter",
         ),
     ):
         if in_use:

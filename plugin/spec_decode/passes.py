@@ -4,6 +4,7 @@ From the model's inputs to its drafts, a pass touches only buffers that never mo
 request has the same number of rows, as in decoding, that part is one graph replay.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneAR
 
 from .. import ops
 from ..host import logger
-from . import drafters
+from . import drafters, ranks
 from .options import Options
 from .sampling import DraftSampler
 
@@ -50,6 +51,9 @@ class PassRunner(StandaloneARSpeculator):
         self.drafter = drafters.recognise(self.draft_model_config.hf_config)
         self.options = Options.parse(self.speculative_config.speculator_options)
         self.context_len = self.speculative_config.speculator_config.draft_context_len
+        # Under the target's parallel config, a pass would wait for every data-parallel rank.
+        self.pass_config = copy.copy(vllm_config)
+        self.pass_config.parallel_config = self.speculative_config.draft_parallel_config
         self.sampler = DraftSampler(self.options.acceptance, vllm_config, device)
         self.draft_logits = self.sampler.kept
         self.drafts_a_pass = self.num_speculative_steps if self.drafter.parallel else 1
@@ -200,8 +204,11 @@ class PassRunner(StandaloneARSpeculator):
         extra = {} if self.features is None else {"hidden_states": self.features[:num_rows]}
         if self.context_len is not None:
             positions = positions.clamp(max=self.context_len - 1)
-        with set_forward_context(
-            metadata, self.vllm_config, num_tokens=num_rows, slot_mapping=slots_by_layer
+        with (
+            ranks.own_group(self.speculative_config),
+            set_forward_context(
+                metadata, self.pass_config, num_tokens=num_rows, slot_mapping=slots_by_layer
+            ),
         ):
             output = self.model(input_ids=self.embeddable(tokens), positions=positions, **extra)
         return output[0] if isinstance(output, tuple) else output

@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from ..host import logger
 from ..patch import ledger
-from . import weights
+from . import ranks, weights
 from .passes import DraftPass, PassRunner
 
 
@@ -41,8 +42,9 @@ class Proposer(PassRunner):
         self, target_model: nn.Module, target_attn_layer_names: set[str]
     ) -> nn.Module:
         self._draft_vllm_config = self.speculative_config.apply_draft_overrides(self.vllm_config)
-        head = self.drafter.load_head(self.vllm_config, target_model)
-        return head or super().load_draft_model(target_model, target_attn_layer_names)
+        with ranks.own_group(self.speculative_config):
+            head = self.drafter.load_head(self.vllm_config, target_model)
+            return head or super().load_draft_model(target_model, target_attn_layer_names)
 
     @torch.inference_mode()
     def propose(
@@ -68,6 +70,8 @@ class Proposer(PassRunner):
         """Returns [requests, K]. The host blanks the columns past `num_speculative_tokens`."""
         batch, states = input_batch, input_batch.idx_mapping
         all_drafts = self.draft_tokens[: batch.num_reqs]
+        if dummy_run and not is_profile and self.dp_size > 1:
+            return all_drafts  # An idle rank, which runs only so that others can use its experts.
         drafts = all_drafts[:, :num_speculative_tokens]
         self._copy_request_inputs(batch.num_reqs, states, temperature, seeds, dummy_run)
         newest = torch.where(
@@ -84,7 +88,15 @@ class Proposer(PassRunner):
             self.sample(self.model.compute_logits(hidden), torch.zeros_like(all_drafts), 0)
         elif drafts.numel() or not self._all_past_context(inputs):
             self._draft_with_cache(drafts, batch, inputs, features)
+        if drafts.numel() and ranks.is_replicated(self.speculative_config):
+            self._follow_first_rank(all_drafts, states)
         return all_drafts
+
+    def _follow_first_rank(self, drafts: Tensor, states: Tensor) -> None:
+        """Copies of a drafter may round differently, and the target's shards need one input."""
+        get_tp_group().broadcast(drafts)
+        if (kept := self.sampler.kept) is not None:
+            kept.values[states] = get_tp_group().broadcast(kept.values[states])
 
     def _all_past_context(self, inputs: DraftPass) -> bool:
         """These will never take drafts again, so even their cache need not be kept up."""

@@ -14,3 +14,5 @@ def _worker_imported(tmp_path_factory):
     config = EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
     current_platform.register_triton_kernel_overrides()
     pkgutil.resolve_name(config.parallel_config.worker_cls)
+    for name in ("llama", "llama_eagle3", "deepseek_v2"):
+        pkgutil.resolve_name(f"vllm.model_executor.models.{name}")

@@ -58,7 +58,7 @@ def watch(llm, prompts, params, answers=(), all_right=False):
     texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=False)]
     llm.collective_rpc("watch_drafts", args=(texts, all_right))
     results = generate(llm, prompts, params)
-    (steps,) = llm.collective_rpc("watched_drafts")
+    steps, *_ = llm.collective_rpc("watched_drafts")
     llm.collective_rpc("stop_watching")
     return results, steps
 

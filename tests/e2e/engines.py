@@ -7,6 +7,7 @@ import random
 
 import pytest
 from vllm import LLM, SamplingParams, TokensPrompt
+from vllm.platforms import current_platform
 
 from tests.models import ON_CPU, TINY_VOCAB
 
@@ -27,8 +28,15 @@ cpu_only = pytest.mark.skipif(not ON_CPU, reason="only the CPU backend promises 
 PROMPT_LENGTHS = (1, 2, 15, 16, 17, 31, 33, 70, 130)
 
 
+def require_devices(arguments):
+    count = arguments.get("tensor_parallel_size", 1) * arguments.get("data_parallel_size", 1)
+    if not ON_CPU and current_platform.device_count() < count:
+        pytest.skip(f"it needs {count} devices")
+
+
 @contextlib.contextmanager
 def engine(model, **arguments):
+    require_devices(arguments)
     gc.freeze()  # Otherwise most of a start goes on collecting the imported modules' objects.
     # A process has one set of metrics, so a plain engine beside a speculating one leaves them be.
     llm = LLM(model, disable_log_stats="speculative_config" not in arguments, **SMALL | arguments)

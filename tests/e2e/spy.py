@@ -5,6 +5,7 @@ from copy import deepcopy
 from unittest import mock
 
 import torch
+from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.warmup import warmup_kernels
@@ -103,6 +104,16 @@ class DraftSpy:
                 "vllm_volley.spec_decode.sampling.gumbel_sample",
                 lambda logits, *_, **__: junk[torch.randint(5, logits.shape[:1])],
             ).start()
+
+    def spoil_the_second_ranks_drafter(self):
+        if self.rank == 1:
+            model = self.get_draft_model()
+            logits = model.compute_logits
+            model.compute_logits = lambda hidden: logits(hidden).roll(1, dims=1)
+
+    def draft_shards(self):
+        layers = self.get_draft_model().modules()
+        return max((it.tp_size for it in layers if isinstance(it, RowParallelLinear)), default=1)
 
     def bias_towards_drafts(self, amount):
         """Adds to the target's logit for each draft, until it is called again."""

@@ -48,6 +48,15 @@ def linear(dtype, int8, rows, inputs, outputs):
     }
 
 
+def grouped_linear(dtype, counts, inputs, outputs):
+    return {
+        "out": randn(dtype, sum(counts), outputs),
+        "x": strided(dtype, sum(counts), inputs),
+        "weights": torch.stack([packed(dtype, outputs, inputs).weights for _ in counts]),
+        "starts": torch.tensor([0, *counts]).cumsum(0),
+    }
+
+
 def rms_norm(dtype, rows, width, with_residual):
     return {
         "out": randn(dtype, rows, width),
@@ -122,6 +131,7 @@ SETTINGS = {
         for int8 in (False, True)
         for shape in [*LINEAR_SHAPES, (0, 8, 8), (1, 1, 1), (6, 2048, 1024), (2, 128, 64)]
     ],
+    grouped_linear: [((0, 0), 8, 8), ((1,), 5, 3), ((3, 0, 1, 60, 0), 200, 130)],
     rms_norm: list(itertools.product((1, 70), (5, 576), (False, True))),
     silu_and_mul: [(1, 5), (3, 64), (40, 1000)],
     rotary: [(1, 3, 64, 64), (5, 2, 24, 24), (4, 2, 80, 20), (200, 4, 64, 64)],

@@ -1,12 +1,17 @@
 """What the user's arguments become, and which are refused, before any engine starts."""
 
+from unittest import mock
+
 import pytest
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 
 from tests import heads
-from tests.models import SMOLLM, TINY_VOCAB, add_tokenizer, make_tiny
+from tests.models import DEEPSEEK, SMOLLM, TINY_VOCAB, add_tokenizer, make_tiny
 from vllm_volley.spec_decode import options
+
+TP2 = {"tensor_parallel_size": 2}
+NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3}
 
 
 def changed(checkpoint, changes):
@@ -93,6 +98,34 @@ def test_a_short_drafter_limits_only_its_own_context(drafter, spec, limit, confi
     config = configure((), drafter, **spec)
     assert config.model_config.max_model_len == 256
     assert config.speculative_config.speculator_config.draft_context_len == limit
+
+
+@pytest.mark.parametrize(
+    ("drafter", "spec", "size", "said"),
+    [
+        ({}, {}, 2, None),
+        ({}, {"draft_tensor_parallel_size": 1}, 1, None),
+        ({"num_key_value_heads": 1}, {}, 2, None),
+        (NINE_HEADS, {}, 1, "9 attention heads"),
+        ({"num_key_value_heads": 3}, {}, 1, "3 KV heads"),
+        ({"intermediate_size": 135}, {}, 1, "an MLP width of 135"),
+        (mlp(), {}, 1, None),
+    ],
+)
+def test_a_drafter_that_cannot_be_split_is_whole_on_each_rank(drafter, spec, size, said, configure):
+    with mock.patch("vllm_volley.spec_decode.ranks.logger") as logger:
+        config = configure(TP2, drafter, **spec)
+    assert config.speculative_config.draft_parallel_config.tensor_parallel_size == size
+    assert said in str(logger.info.call_args) if said else not logger.info.called
+
+
+def test_only_a_dense_drafter_may_serve_data_parallel_experts(configure, tmp_path):
+    target = make_tiny(tmp_path / "experts", **DEEPSEEK)
+    engine = {"model": target, "data_parallel_size": 2, "enable_expert_parallel": True}
+    parallel = configure(engine, {}).speculative_config.draft_parallel_config
+    assert (parallel.data_parallel_size, parallel.enable_expert_parallel) == (1, False)
+    with pytest.raises(ValueError, match="Choose a dense drafter"):
+        configure(engine, DEEPSEEK)
 
 
 def test_the_method_may_come_from_its_own_flag(configure, tmp_path):
@@ -189,13 +222,17 @@ def test_another_platform_gets_only_what_the_host_can_do(monkeypatch):
         ({"drafter": {}, **typical(posterior_threshold="0.1")}, "a number from 0 to 1"),
         ({"drafter": {}, **typical(acceptance="exact", posterior_alpha=1)}, "belongs to typical"),
         ({"drafter": {}, "engine": {"scheduler_cls": "a.B"}}, "Drop --scheduler-cls"),
-        ({"drafter": {}, "engine": {"pipeline_parallel_size": 2}}, "more than one worker"),
+        ({"drafter": {}, "engine": {"pipeline_parallel_size": 2}}, "Use --tensor-parallel-size"),
+        (
+            {"drafter": NINE_HEADS, "draft_tensor_parallel_size": 2, "engine": TP2},
+            "9 attention heads, which 2 devices cannot share. Set draft_tensor_parallel_size to 1",
+        ),
         (
             {"drafter": {}, "engine": {"kv_transfer_config": KVTransferConfig()}},
             "Drop --kv-transfer-config",
         ),
         ({"engine": {"block_size": 8}}, "--block-size to a multiple of 16"),
-        ({"engine": {"tensor_parallel_size": 2}}, "more than one worker"),
+        ({"engine": {"all2all_backend": "deepep_low_latency"}}, "Drop --all2all-backend"),
         ({"engine": {"enable_lora": True}}, "LoRA"),
         ({"engine": {"quantization": "fp8"}}, "fp8.*unquantized"),
         ({"engine": {"enable_prompt_embeds": True}}, "--enable-prompt-embeds"),

@@ -16,7 +16,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from ... import ops
 from ...ops.cpu.arguments import BLOCK_MULTIPLE
 from ...ops.cpu.decoder import PagedBatch
-from . import limits
+from .limits import limits
 
 
 class CpuAttentionBackend(AttentionBackend):
@@ -27,7 +27,7 @@ class CpuAttentionBackend(AttentionBackend):
         return "CUSTOM"  # The host's name for every backend that is not its own.
 
     @staticmethod
-    def get_impl_cls() -> type["CpuAttention"]:
+    def get_impl_cls() -> type:
         return CpuAttention
 
     @staticmethod
@@ -48,6 +48,8 @@ class CpuAttentionBackend(AttentionBackend):
 
 
 class BatchBuilder(AttentionMetadataBuilder):
+    batch_class = PagedBatch
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # The host's is abstract.
         super().__init__(*args, **kwargs)
 
@@ -58,7 +60,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> PagedBatch:
         common = common_attn_metadata
-        return PagedBatch(
+        return self.batch_class(
             common.query_start_loc, common.seq_lens, common.block_table_tensor, common.slot_mapping
         )
 

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3RotaryEmbedding
 
 from ... import ops
+from .experts import CpuExperts
 
 ACTIVATION_MODULES = (nn.GELU.__module__, SiluAndMul.__module__, "transformers.activations")
 
@@ -80,3 +81,4 @@ def isolate_rows(model: nn.Module) -> None:
 def install() -> None:
     for layer in (CpuRMSNorm, CpuSiluAndMul, CpuRotaryEmbedding, CpuLlama3RotaryEmbedding):
         CustomOp.register_oot(layer, name=layer.__name__.removeprefix("Cpu"))
+    CustomOp.register_oot(CpuExperts, name="UnquantizedFusedMoEMethod")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -31,6 +32,36 @@ class PackedLinearMethod(UnquantizedLinearMethod):
         return nn.functional.embedding(tokens, layer.weight)
 
 
+class Stack:
+    """Matrices of one shape, packed from [matrices, outputs, inputs]. See `ops.grouped_linear`."""
+
+    def __init__(self, matrices: Tensor) -> None:
+        shape = len(matrices), *packed_shape(matrices[0])
+        (self.weights,), self.outputs = (
+            allocate_together([shape], matrices.dtype),
+            matrices.shape[1],
+        )
+        for matrix, into in zip(matrices, self.weights, strict=True):
+            pack(matrix, into)
+
+    def __call__(self, x: Tensor, starts: Tensor) -> Tensor:
+        out = x.new_empty(len(x), self.outputs)
+        ops.grouped_linear(out, x, self.weights, starts)
+        return out
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """From [rows, heads, inputs] to [rows, heads, outputs], with a matrix for each head."""
+        rows, heads, _ = x.shape
+        out = self(x.transpose(0, 1).contiguous().flatten(0, 1), torch.arange(heads + 1) * rows)
+        return out.unflatten(0, (heads, rows)).transpose(0, 1)
+
+
+def free_weight(layer: nn.Module, name: str = "weight") -> None:
+    # A new parameter, because a tied embedding still needs the old one.
+    setattr(layer, name, nn.Parameter(getattr(layer, name).new_empty(0), requires_grad=False))
+    release_freed_memory()
+
+
 def _heads(model: nn.Module, config: ModelConfig) -> list[nn.Module]:
     if config.head_dtype != config.dtype:  # The host then reads the plain weights.
         return []
@@ -39,8 +70,21 @@ def _heads(model: nn.Module, config: ModelConfig) -> list[nn.Module]:
     return [table for table in tables if isinstance(table, ParallelLMHead)] or tables[:1]
 
 
+def _pack_latent(layer: MLAAttention) -> None:
+    """Replaces its two `torch.bmm` calls, where a row's bits would depend on the batch."""
+    to_latent, from_latent = Stack(layer.W_UK_T.data.mT), Stack(layer.W_UV.data.mT)
+    plain = layer.qk_nope_head_dim
+    layer._prepare_mqa_query = lambda q, **_: (to_latent.by_head(q[..., :plain]), q[..., plain:])
+    layer._v_up_proj = lambda x, out: out.copy_(from_latent.by_head(x).flatten(1))
+    del layer.W_UK_T, layer.W_UV
+    free_weight(layer.kv_b_proj)
+
+
 def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> None:
     """Frees each matrix as it is packed, so the model is never in memory twice."""
+    for layer in model.modules():
+        if isinstance(layer, MLAAttention):
+            _pack_latent(layer)
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
     layers += _heads(model, config)
     # That leaves out convolutions, and a head that the drafter shares with the packed target.
@@ -50,10 +94,6 @@ def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> 
         [packed_shape(layer.weight) for layer in layers], torch.int8 if int8 else config.dtype
     )
     for layer, into in zip(layers, storage, strict=True):
-        weight = layer.weight.data
-        layer.quant_method = PackedLinearMethod(pack(weight, into), len(weight))
+        layer.quant_method = PackedLinearMethod(pack(layer.weight.data, into), len(layer.weight))
         if isinstance(layer, (LinearBase, ParallelLMHead)):
-            # A new parameter, because a tied embedding still needs the old one.
-            layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
-        del weight
-        release_freed_memory()
+            free_weight(layer)

@@ -41,6 +41,8 @@ class LlamaForCausalLM(llama.LlamaForCausalLM):
     @functools.cached_property
     def decoder(self) -> Decoder | None:
         """Made on the first real pass, when the weights are packed and the cache is bound."""
+        if self.model.layers[0].self_attn.o_proj.tp_size > 1:  # Each layer has two collectives.
+            return None
         rotary = self.model.layers[0].self_attn.rotary_emb
         if type(rotary).forward_native is not RotaryEmbedding.forward_native:
             logger.info("%s has no fused kernel, so layers run one by one.", type(rotary).__name__)

@@ -17,6 +17,9 @@ class Memory(NamedTuple):
     total: int
     free: int
 
+    def share(self, num_workers: int) -> "Memory":
+        return Memory(self.total // num_workers, self.free // num_workers)
+
 
 def measure(root: Path = Path("/")) -> Memory:
     """The tightest of the machine and each cgroup that holds this process."""
@@ -80,6 +83,6 @@ def kv_cache_bytes(
     if size > memory.free:
         raise ValueError(
             f"{flag} asks for a KV cache of {size / GIB:.1f} GiB, but only "
-            f"{memory.free / GIB:.1f} GiB of memory is free. Lower it, or drop it."
+            f"{memory.free / GIB:.1f} GiB of memory is free for each worker. Lower it, or drop it."
         )
     return size

@@ -9,7 +9,8 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from .. import engine
-from . import limits, memory
+from . import memory, sharing
+from .limits import limits
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -39,7 +40,8 @@ class CpuPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
-        limits.check_engine(vllm_config)
+        limits.enforce(limits.of_engine(vllm_config))
+        sharing.record_workers(vllm_config)
         # The model and the scheduler share the cores, so there is nothing to overlap.
         vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.speculative_config is not None:
@@ -70,10 +72,22 @@ class CpuPlatform(Platform):
         attn_selector_config: AttentionSelectorConfig,
         num_heads: int | None = None,
     ) -> str:
-        limits.check_attention(selected_backend, attn_selector_config)
+        limits.enforce(limits.of_attention(selected_backend, attn_selector_config))
         if selected_backend is not None:
             return selected_backend.get_path()
+        if attn_selector_config.use_mla:
+            return f"{__package__}.latent.CpuLatentBackend"
         return f"{__package__}.attention.CpuAttentionBackend"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
+        from ..latent import NoPrefill
+
+        return NoPrefill
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{__package__}.communicator.CpuCommunicator"
 
     @classmethod
     def import_kernels(cls) -> None:

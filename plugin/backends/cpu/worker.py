@@ -1,13 +1,12 @@
 """The worker: threads, memory and loading."""
 
-import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import psutil
 import torch
 from vllm.utils.gc_utils import freeze_gc_heap
-from vllm.utils.torch_utils import available_cpu_count, set_random_seed
+from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -15,8 +14,10 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from ...host import logger
 from ...ops import cpu
 from ...spec_decode.proposer import Proposer
+from .. import experts
 from ..runner import ModelRunner
-from . import layers, limits, memory
+from . import layers, memory, sharing
+from .limits import limits
 from .linear import pack_model
 
 
@@ -36,13 +37,15 @@ class CpuWorker(Worker):
         super().load_model(load_dummy_weights=load_dummy_weights)
         # The host has just dropped to one thread, expecting a device to do the work.
         torch.set_num_threads(1)
+        experts.prepare(self.get_model(), limits)
         layers.isolate_rows(self.get_model())
         pack_model(self.get_model(), self.model_config)
         if (drafter := self.get_draft_model()) is not None:
+            experts.prepare(drafter, limits)
             proposer = self.model_runner.speculator
             int8 = isinstance(proposer, Proposer) and proposer.options.draft_weights == "int8"
             pack_model(drafter, proposer.draft_model_config, int8=int8)
-        torch.set_num_threads(_thread_count())
+        torch.set_num_threads(sharing.thread_count(sharing.workers(self.vllm_config)))
         logger.info(
             "Volley CPU backend: %s kernels on %d threads.",
             cpu.library.chosen(),
@@ -50,7 +53,7 @@ class CpuWorker(Worker):
         )
 
     def determine_available_memory(self) -> int:
-        available = memory.measure()
+        available = memory.measure().share(sharing.workers(self.vllm_config))
         size = memory.kv_cache_bytes(
             available,
             requested=self.cache_config.kv_cache_memory_bytes,
@@ -60,8 +63,8 @@ class CpuWorker(Worker):
             max_requests=self.scheduler_config.max_num_seqs,
         )
         logger.info(
-            "The KV cache takes %.2f GiB of the %.2f GiB free. Set --kv-cache-memory-bytes to "
-            "change that.",
+            "The KV cache takes %.2f GiB of the %.2f GiB free to this worker. Set "
+            "--kv-cache-memory-bytes to change that.",
             size / memory.GIB,
             available.free / memory.GIB,
         )
@@ -93,11 +96,3 @@ class CpuWorker(Worker):
 
     def _validate_triton(self) -> None:
         """`host_kernels` stands in for Triton."""
-
-
-def _thread_count() -> int:
-    """OMP_NUM_THREADS if set, otherwise one for each core that this process may use."""
-    if (wanted := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(wanted) > 0:
-        return int(wanted)
-    usable = available_cpu_count()
-    return min(usable, psutil.cpu_count(logical=False) or usable)

@@ -11,6 +11,7 @@ def install() -> None:
     """Makes the ops run natively on CPU tensors."""
     library.active()
     ops.linear.add_twin("CPU", twins.linear)
+    ops.grouped_linear.add_twin("CPU", twins.grouped_linear)
     ops.rms_norm.add_twin("CPU", twins.rms_norm)
     ops.silu_and_mul.add_twin("CPU", twins.silu_and_mul)
     ops.rotary.add_twin("CPU", twins.rotary)

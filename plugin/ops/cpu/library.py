@@ -62,6 +62,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "instruction_level": (c_int64, []),
     "set_threads": (None, [c_int64]),
     "linear": (None, [_ROWS, _ROWS, POINTER(Linear)]),
+    "grouped_linear": (c_char_p, [_ROWS, _ROWS, POINTER(Linear), c_void_p, c_int64]),
     "rms_norm": (None, [_ROWS, _ROWS, _ROWS, c_void_p, c_double]),
     "silu_and_mul": (None, [_ROWS, _ROWS]),
     "rotary": (c_char_p, [_ROWS, c_void_p, _ROWS, c_int64]),

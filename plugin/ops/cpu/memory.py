@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 
-def allocate_together(shapes: list[tuple[int, int, int]], dtype: torch.dtype) -> list[Tensor]:
+def allocate_together(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[Tensor]:
     """One tensor for each shape, end to end in huge pages that take memory once written.
 
     A decoding step reads every weight once, so with small pages it misses the TLB every 4 KiB.

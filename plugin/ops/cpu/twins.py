@@ -20,6 +20,19 @@ def linear(
     )
 
 
+def grouped_linear(out: Tensor, x: Tensor, weights: Tensor, starts: Tensor) -> None:
+    (count, inputs), outputs = x.shape, out.shape[-1]
+    require(weights.is_contiguous(), "the matrices must lie end to end")
+    call(
+        "grouped_linear",
+        rows("out", out, x.dtype, count, outputs),
+        rows("x", x, x.dtype, count, inputs),
+        arguments.linear(weights[0], None, None, x.dtype, inputs, outputs),
+        address("starts", starts, torch.int64, len(weights) + 1),
+        len(weights),
+    )
+
+
 def rms_norm(
     out: Tensor, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
 ) -> None:

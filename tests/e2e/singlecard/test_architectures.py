@@ -12,7 +12,7 @@ from tests.e2e.engines import (
     tiny_prompts,
     tokens_of,
 )
-from tests.models import make_tiny
+from tests.models import DEEPSEEK, make_tiny
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -31,6 +31,14 @@ MODELS = {
     "qwen2, which vLLM runs through transformers": ("qwen2", {}),
     "qwen3, with normed heads": ("qwen3", {"tie_word_embeddings": True}),
     "mistral, with a sliding window": ("mistral", {"sliding_window": 20}),
+    "granite, with experts": (
+        "granitemoe",
+        {"num_local_experts": 8, "num_experts_per_tok": 3, "head_dim": 12},
+    ),
+    "deepseek, with latent attention": (
+        "deepseek_v2",
+        DEEPSEEK | {"q_lora_rank": None, "topk_method": "greedy", "n_group": 1, "topk_group": 1},
+    ),
     "gemma2, with mixed layers and capped scores": (
         "gemma2",
         {"sliding_window": 20, "attn_logit_softcapping": 1.0, "tie_word_embeddings": True},
@@ -41,7 +49,7 @@ MODELS = {
 @pytest.fixture(scope="module", params=MODELS)
 def running(request, tmp_path_factory):
     model_type, config = MODELS[request.param]
-    model = make_tiny(tmp_path_factory.mktemp(model_type), model_type, **config)
+    model = make_tiny(tmp_path_factory.mktemp(model_type), **config | {"model_type": model_type})
     with tiny_engine(model, enable_prefix_caching=False) as llm:
         yield llm, model
 

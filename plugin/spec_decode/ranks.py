@@ -1,0 +1,61 @@
+"""How a drafter lies over the target's tensor-parallel ranks: split like it, or whole on each."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ..host import logger
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, SpeculativeConfig
+
+
+def choose_size(spec: SpeculativeConfig, *, splits: bool) -> None:
+    """Settles `draft_tensor_parallel_size`. The host takes the target's where it is left unset."""
+    size, wanted = spec.target_parallel_config.tensor_parallel_size, spec.draft_tensor_parallel_size
+    if not splits and wanted in (None, size):
+        spec.draft_tensor_parallel_size = 1
+    elif wanted in (None, size) and (what := _indivisible(spec.draft_model_config, size)):
+        problem = f"The drafter has {what}, which {size} devices cannot share."
+        if wanted is not None:
+            raise ValueError(f"{problem} Set draft_tensor_parallel_size to 1.")
+        logger.info("%s Each holds all of it (draft_tensor_parallel_size 1).", problem)
+        spec.draft_tensor_parallel_size = 1
+
+
+def _indivisible(draft: ModelConfig, size: int) -> str | None:
+    heads, kv_heads = (
+        draft.model_arch_config.total_num_attention_heads,
+        draft.get_total_num_kv_heads(),
+    )
+    width = getattr(draft.hf_text_config, "intermediate_size", None)
+    if heads % size:
+        return f"{heads} attention heads"
+    if kv_heads % size and size % kv_heads:  # Devices may hold copies of one.
+        return f"{kv_heads} KV heads"
+    return f"an MLP width of {width}" if isinstance(width, int) and width % size else None
+
+
+def is_replicated(spec: SpeculativeConfig) -> bool:
+    return spec.draft_tensor_parallel_size < spec.target_parallel_config.tensor_parallel_size
+
+
+@contextlib.contextmanager
+def own_group(spec: SpeculativeConfig) -> Iterator[None]:
+    """Layers read a global group, so a replicated drafter is built and run with it swapped."""
+    from vllm.distributed import parallel_state
+
+    if not is_replicated(spec):
+        yield
+        return
+    # A group of one runs no collective, so it needs no process group of its own.
+    group = parallel_state.get_tp_group()
+    parallel_state._TP = alone = copy.copy(group)
+    alone.ranks, alone.world_size, alone.rank_in_group = [group.rank], 1, 0
+    try:
+        yield
+    finally:
+        parallel_state._TP = group
