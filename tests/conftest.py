@@ -4,8 +4,6 @@ import os
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ.setdefault("VOLLEY_BACKEND", "cpu")
-# The usual check marks a process as unfit to fork from, and spawned workers start slowly.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # On a GPU, float32 attention would otherwise keep only ten bits.
 os.environ["TRITON_F32_DEFAULT"] = "ieee"
 

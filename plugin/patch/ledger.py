@@ -15,6 +15,7 @@ from . import (
     sleeping_queues,
     state_copies,
     triton_placeholder,
+    whole_sequences,
 )
 from .base import Patch
 
@@ -24,6 +25,7 @@ PATCHES = (
     p_eagle_as_model.PATCH,
     beam_allowlists.PATCH,
     sleeping_queues.PATCH,
+    whole_sequences.PATCH,
     draft_block_size.PATCH,
     kv_block_copies.PATCH,
     state_copies.BEFORE_STEP,
@@ -53,7 +55,8 @@ def _find(patch: Patch) -> tuple[Any, str]:
     holder, _, name = path.rpartition(".")
     try:
         owner = pkgutil.resolve_name(f"{module}:{holder}")
-        found = tuple(inspect.signature(getattr(owner, name)).parameters)
+        target = getattr(owner, name)
+        found = tuple(inspect.signature(getattr(target, "fget", target)).parameters)
     except (ImportError, AttributeError):
         problem = "does not exist"
     else:

@@ -1,15 +1,27 @@
 """Makes a process sleep while it waits for a worker, or a worker while it waits for a step."""
 
-import functools
+import time
+from typing import Any
 
 from .base import Patch
 
+
+def _without_spinning(wait: Any) -> Any:
+    def sleep(self: Any, timeout_ms: int | None = None) -> None:
+        self.busy_loop_s = 0
+        # A writer drops a wake-up that follows another closely, so look again soon after a message.
+        is_busy = time.monotonic() < self.last_read + 1
+        wait(self, 1 if is_busy else timeout_ms)
+
+    return sleep
+
+
 PATCH = Patch(
     name="sleeping_queues",
-    target="vllm.distributed.device_communicators.shm_broadcast:SpinCondition.__init__",
-    parameters=("self", "is_reader", "context", "notify_address", "busy_loop_s"),
+    target="vllm.distributed.device_communicators.shm_broadcast:SpinCondition.wait",
+    parameters=("self", "timeout_ms"),
     backends=("cpu",),
     why="Readers spin for a second after each message, on the cores that the model needs.",
-    remove_when="A platform can set busy_loop_s.",
-    replace=lambda init: functools.partialmethod(init, busy_loop_s=0),
+    remove_when="A platform can turn the spinning off.",
+    replace=_without_spinning,
 )

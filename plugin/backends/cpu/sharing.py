@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import TYPE_CHECKING
 
@@ -33,3 +34,12 @@ def thread_count(num_workers: int) -> int:
         return int(wanted)
     usable = available_cpu_count()
     return max(1, min(usable, psutil.cpu_count(logical=False) or usable) // num_workers)
+
+
+def stop_preempting() -> None:
+    """For this thread and those that it goes on to start.
+
+    When gloo's network thread wakes, it preempts the sender and then spins on the sender's lock.
+    """
+    with contextlib.suppress(OSError):  # A sandbox may forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

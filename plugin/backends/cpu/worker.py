@@ -27,6 +27,8 @@ class CpuWorker(Worker):
         cpu.install()
         layers.install()
         Proposer.reads_rejections = True
+        if self.parallel_config.world_size_across_dp > 1:
+            sharing.stop_preempting()
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )

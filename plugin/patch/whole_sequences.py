@@ -1,0 +1,16 @@
+"""Keeps a step's tokens whole on each tensor-parallel rank around the expert layers."""
+
+from .base import Patch
+
+PATCH = Patch(
+    name="whole_sequences",
+    target="vllm.config.parallel:ParallelConfig.use_sequence_parallel_moe",
+    parameters=("self",),
+    backends=("cpu", "ascend"),
+    why=(
+        "DeepSeek takes rows to be split if there are fewer than the step has. A step of one token "
+        "is padded to a row on each rank, so it is never gathered, and the text comes out wrong."
+    ),
+    remove_when="The host's models record whether their rows are split.",
+    replace=lambda _: property(lambda self: False),
+)
