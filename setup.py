@@ -1,7 +1,7 @@
 """Builds the native kernels and maps the `vllm_volley` package onto `plugin/`.
 
-The kernels have a C interface and link neither torch nor Python. Building them needs only a
-compiler, and a wheel works with whichever torch the user's vLLM brought.
+The CPU and CUDA kernels have a C interface and link neither torch nor Python. Building them needs
+only a compiler, and a wheel works with whichever torch the user's vLLM brought.
 """
 
 import platform
@@ -17,7 +17,7 @@ from setuptools.errors import CCompilerError, CompileError, ExecError
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-CUDA = runpy.run_path("csrc/cuda/build.py")
+BUILDERS = {name: runpy.run_path(f"csrc/{name}/build.py") for name in ("cuda", "ascend")}
 
 
 def cpu_libraries() -> list[Extension]:
@@ -29,7 +29,7 @@ def cpu_libraries() -> list[Extension]:
         Extension(
             f"vllm_volley.ops.cpu._{name}",
             sources=sorted(map(str, Path("csrc/cpu").glob("*.cpp"))),
-            depends=sorted(map(str, Path("csrc/cpu").glob("*.h"))),
+            depends=sorted(map(str, Path("csrc").glob("*/*.h"))),
             extra_compile_args=FLAGS + flags,
             extra_link_args=["-fopenmp"],
             py_limited_api=True,
@@ -38,19 +38,22 @@ def cpu_libraries() -> list[Extension]:
     ]
 
 
-def cuda_libraries() -> list[Extension]:
-    """It is optional: without it the Triton twins run, and start-up says so."""
-    if CUDA["find_nvcc"]() is None:
-        return []
-    return [Extension("vllm_volley.ops.cuda._kernels", [], optional=True, py_limited_api=True)]
+def accelerator_libraries() -> list[Extension]:
+    """They are optional: without one the Triton twins run, and start-up says so."""
+    return [
+        Extension(f"vllm_volley.ops.{name}._kernels", [], optional=True, py_limited_api=True)
+        for name, builder in BUILDERS.items()
+        if builder["find_compiler"]()
+    ]
 
 
 class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        if ".cuda." not in extension.name:
+        if not (builder := BUILDERS.get(extension.name.split(".")[-2])):
             return super().build_extension(extension)
         try:
-            CUDA["build"](CUDA["find_nvcc"](), Path(self.get_ext_fullpath(extension.name)))
+            library = Path(self.get_ext_fullpath(extension.name))
+            builder["build"](builder["find_compiler"](), library)
         except (OSError, subprocess.CalledProcessError) as error:
             raise CompileError(error) from None
 
@@ -68,7 +71,7 @@ class BuildKernels(build_ext):
 setup(
     package_dir={"vllm_volley": "plugin"},
     packages=["vllm_volley", *(f"vllm_volley.{name}" for name in find_packages("plugin"))],
-    ext_modules=cpu_libraries() + cuda_libraries(),
+    ext_modules=cpu_libraries() + accelerator_libraries(),
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -113,14 +113,15 @@ def drafting(twins: Any, timer: Timer, device: str, **shape: int) -> list[Figure
 def main() -> None:
     import_checkout()
     from tests.kernels import cases
-    from vllm_volley.ops.cuda import native, triton_twins
+    from vllm_volley.ops import triton_twins
+    from vllm_volley.ops.cuda import native
 
     builder = runpy.run_path(str(ROOT / "csrc/cuda/build.py"))
     if not torch.cuda.is_available():
         raise SystemExit("This needs an NVIDIA GPU, and torch finds none.")
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}", flush=True)
     kinds: dict[str, Any] = {"Triton": triton_twins}
-    if nvcc := builder["find_nvcc"]():
+    if nvcc := builder["find_compiler"]():
         with tempfile.TemporaryDirectory() as folder:
             builder["build"](nvcc, Path(folder, "kernels.so"))
             kinds = {"compiled": native.Library(f"{folder}/kernels.so")} | kinds

@@ -6,9 +6,14 @@ def register_platform() -> str | None:
     from .backends import selection
 
     try:
-        return selection.platform_class()
+        backend = selection.backend()
     except (ValueError, RuntimeError):
         return None  # vLLM would log this and carry on. `register` raises it again.
+    if backend == "ascend":
+        from .patch import triton_names
+
+        triton_names.apply()
+    return selection.PLATFORMS.get(backend)
 
 
 def register() -> None:
@@ -18,14 +23,14 @@ def register() -> None:
 
     if envs.VOLLEY_BACKEND.read() == "off":
         return
-    on_cpu = selection.platform_class() == selection.PLATFORMS["cpu"]
+    backend = selection.backend()
 
     from . import spec_decode
     from .patch import ledger
 
-    ledger.apply("cpu" if on_cpu else "other")
+    ledger.apply(backend if backend in ("cpu", "ascend") else "other")
     spec_decode.register()
-    if on_cpu:
+    if backend == "cpu":
         from .backends import cpu
 
         cpu.register()

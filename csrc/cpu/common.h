@@ -5,6 +5,7 @@
 #include <memory>
 #include <type_traits>
 
+#include "../shared/common.h"
 #include "api.h"
 #include "simd.h"
 
@@ -15,8 +16,6 @@ constexpr int kCacheLine = 64;
 constexpr int kTileRows = 6;
 // Below this many elements, waking the other threads costs more than it saves.
 constexpr int64_t kWorthThreading = 1 << 15;
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <class T>
 T* row(const Rows& rows, int64_t index) {

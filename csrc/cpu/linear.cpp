@@ -177,10 +177,12 @@ const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& 
   using namespace volley;
   if (starts[0] < 0 || starts[num_groups] > x.count || !std::is_sorted(starts, starts + num_groups + 1))
     return "a group is outside the rows";
+  int64_t num_busy = 0;
+  for (int64_t group = 0; group < num_groups; ++group) num_busy += starts[group + 1] > starts[group];
   with_float_type(x.dtype, [&](auto type) {
     using T = decltype(type);
     const int64_t size = ceil_div(first.outputs, kPanel) * kPanel * x.width;
-    for (int64_t group = 0; group < num_groups; ++group) {
+    const auto multiply = [&](int64_t group) {
       const int64_t begin = starts[group], count = starts[group + 1] - begin;
       const auto part = [=](const Rows& rows) {
         return Rows{row<T>(rows, begin), rows.dtype, count, rows.width, rows.stride};
@@ -188,6 +190,14 @@ const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& 
       Linear layer = first;
       layer.weights = static_cast<const T*>(first.weights) + group * size;
       if (count) linear<T, T>(part(out), part(x), layer);
+    };
+    // With enough to go round, each thread takes whole groups, and waits for the others only once.
+    // An `if` clause would not do: under an idle region, OpenMP starts new threads for each group.
+    if (num_busy >= 4 * omp_get_max_threads()) {
+#pragma omp parallel for schedule(dynamic)
+      for (int64_t group = 0; group < num_groups; ++group) multiply(group);
+    } else {
+      for (int64_t group = 0; group < num_groups; ++group) multiply(group);
     }
   });
   return nullptr;

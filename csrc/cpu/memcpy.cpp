@@ -1,18 +1,14 @@
 // Many copies in one call, cut into pieces so that the threads share even a single large one.
-#include <cstdlib>
 #include <vector>
 
+#include "../shared/copies.h"
 #include "common.h"
+
+using volley::Copy;
 
 namespace {
 
 constexpr int64_t kPieceBytes = 1 << 20;
-
-struct Copy {
-  int64_t source;
-  int64_t destination;
-  int64_t size;
-};
 
 // `copies` is sorted by destination.
 bool any_clash(const std::vector<Copy>& copies) {
@@ -42,12 +38,10 @@ const char* volley_batch_memcpy(const int64_t* sources, const int64_t* destinati
   if (any_clash(copies)) return "a copy writes what another reads or writes";
 
   int64_t total = 0;
-  for (const auto& [source, destination, size] : copies) {
-    // The bytes of a copy that overlaps itself must move in order.
-    const int64_t step = std::abs(source - destination) < size ? size : kPieceBytes;
-    for (int64_t at = 0; at < size; at += step)
-      pieces.push_back({source + at, destination + at, std::min(step, size - at)});
-    total += size;
+  for (const Copy& copy : copies) {
+    for (int64_t i = 0; i < copy.num_tiles(kPieceBytes); ++i)
+      pieces.push_back(copy.tile(i, kPieceBytes));
+    total += copy.size;
   }
 #pragma omp parallel for schedule(guided) if (total > kPieceBytes)
   for (size_t i = 0; i < pieces.size(); ++i)

@@ -7,37 +7,13 @@
 
 #include <cuda_runtime.h>
 
-#include <cstdint>
+#define VOLLEY_DEVICE __host__ __device__ inline
+#include "../shared/copies.h"
+#include "../shared/layout.h"
 
 #define VOLLEY_API extern "C" __attribute__((visibility("default")))
 
 enum DType : int64_t { kFloat32, kBFloat16, kFloat16 };
-
-struct Copies {
-  const int64_t* sources;
-  const int64_t* destinations;
-  const int64_t* sizes;
-  int64_t count;
-  int64_t num_blocks;  // how many to share the bytes among
-};
-
-struct Layout {
-  int32_t* input_ids;
-  int64_t* positions;
-  int32_t* source_rows;
-  int64_t* slot_mapping;
-  int32_t* seq_lens;
-  int64_t* sample_indices;
-  const int32_t* query_start_loc;
-  const int64_t* first_positions;
-  const int32_t* source_ids;
-  const int32_t* source_starts;
-  const int32_t* num_kept;
-  const int64_t* next_tokens;
-  const int32_t* block_table;
-  int64_t num_reqs, num_rows, num_sources, num_drafts;
-  int64_t mask_token_id, shift, block_size, table_width, table_stride;
-};
 
 // What verification needs to know of some logits. With d = logit - top:
 struct Summary {

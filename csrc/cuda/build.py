@@ -9,7 +9,7 @@ from pathlib import Path
 ARCHITECTURES = (80, 90, 100)
 
 
-def find_nvcc() -> str | None:
+def find_compiler() -> str | None:
     """CUDACXX names the compiler, or rules one out if it is empty."""
     if "CUDACXX" in os.environ:
         return os.environ["CUDACXX"] or None

@@ -12,26 +12,16 @@ constexpr int kThreads = 512;
 constexpr int kInFlight = 4;  // loads that a thread issues before its first store
 constexpr int64_t kTileBytes = kThreads * kInFlight * sizeof(uint4);
 
-struct Copy {
-  int64_t source, destination, size;
-
-  __device__ bool overlaps() const {
-    return source < destination + size && destination < source + size;
-  }
-};
-
 // One block moves a copy, a step at a time. Its two addresses must agree modulo the size of a Word.
 template <class Word>
 __device__ void move(Copy copy) {
   constexpr int kSize = sizeof(Word), kStep = kThreads * kInFlight * kSize;
   const int thread = threadIdx.x;
-  const int64_t steps = ceil_div(copy.size, kStep);
-  for (int64_t step = 0; step < steps; ++step) {
-    // In this order, a step never reads what an earlier one wrote.
-    const int64_t at = (copy.destination > copy.source ? steps - 1 - step : step) * kStep;
-    const char* from = reinterpret_cast<const char*>(copy.source + at);
-    char* to = reinterpret_cast<char*>(copy.destination + at);
-    const int size = least(kStep, copy.size - at);
+  for (int64_t step = 0; step * kStep < copy.size; ++step) {
+    const Copy part = copy.step(step, kStep);
+    const char* from = reinterpret_cast<const char*>(part.source);
+    char* to = reinterpret_cast<char*>(part.destination);
+    const int size = part.size;
     const int head = least(size, -copy.destination & (kSize - 1)), words = (size - head) / kSize;
     // Each byte before or after the whole words has a thread.
     const int loose = thread < head ? thread : thread + words * kSize;
@@ -74,9 +64,8 @@ __global__ void __launch_bounds__(kThreads) batch_memcpy(Copies job) {
     Copy own = {};
     if (index < job.count && job.sizes[index] > 0)
       own = {job.sources[index], job.destinations[index], job.sizes[index]};
-    // A copy that overlaps itself is one tile, since its bytes must move in order. The barrier in
-    // this call also means that every thread is done with the batch before.
-    const int64_t end = running_sum(own.overlaps() ? 1 : ceil_div(own.size, kTileBytes));
+    // The barrier in this call also means that every thread is done with the batch before.
+    const int64_t end = running_sum(own.num_tiles(kTileBytes));
     copies[threadIdx.x] = own;
     ends[threadIdx.x] = end;
     __syncthreads();
@@ -85,11 +74,7 @@ __global__ void __launch_bounds__(kThreads) batch_memcpy(Copies job) {
       int owner = 0;
       for (int half = kThreads / 2; half; half /= 2)
         if (ends[owner + half - 1] <= tile) owner += half;
-      Copy copy = copies[owner];
-      if (!copy.overlaps()) {
-        const int64_t at = (tile - (owner ? ends[owner - 1] : 0)) * kTileBytes;
-        copy = {copy.source + at, copy.destination + at, least(kTileBytes, copy.size - at)};
-      }
+      const Copy copy = copies[owner].tile(tile - (owner ? ends[owner - 1] : 0), kTileBytes);
       const int64_t skew = copy.source ^ copy.destination;
       if (skew % 16 == 0) move<uint4>(copy);
       else if (skew % 4 == 0) move<uint32_t>(copy);

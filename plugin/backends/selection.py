@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 from .. import envs, host
 
 PLATFORMS: dict[str | None, str] = {
+    "ascend": f"{__package__}.ascend.platform.AscendPlatform",
     "cpu": f"{__package__}.cpu.platform.CpuPlatform",
     "cuda": f"{__package__}.cuda.platform.CudaPlatform",
 }
@@ -17,6 +18,7 @@ PLATFORMS: dict[str | None, str] = {
 @dataclass(frozen=True)
 class Machine:
     ascend_visible: bool = False
+    ascend_problem: str | None = "no Ascend NPU was found"
     cuda_visible: bool = False
     cuda_usable: bool = False
     # A device that Volley does not serve, such as "rocm".
@@ -26,13 +28,13 @@ class Machine:
 
 
 @functools.cache
-def platform_class() -> str | None:
-    """The platform to register, if any."""
+def backend() -> str | None:
+    """The one to register, if any."""
     wanted = envs.VOLLEY_BACKEND.read()
     if wanted == "off":
         return None
     host.check_version()
-    return PLATFORMS.get(choose(wanted, inspect_machine()))
+    return choose(wanted, inspect_machine(wanted))
 
 
 def choose(wanted: str, machine: Machine) -> str | None:
@@ -58,9 +60,7 @@ def _problem(backend: str, machine: Machine) -> str | None:
     if machine.rival:
         return f"{machine.rival} has claimed vLLM's platform"
     if backend == "ascend":
-        if machine.ascend_visible:
-            return "an Ascend NPU is present, but this release has no backend for it"
-        return "no Ascend NPU was found"
+        return machine.ascend_problem
     if backend == "cuda" and not machine.cuda_usable:
         if machine.cuda_visible:
             return "an NVIDIA GPU is present, but vLLM cannot use it (check nvidia-smi)"
@@ -68,7 +68,7 @@ def _problem(backend: str, machine: Machine) -> str | None:
     return None
 
 
-def inspect_machine() -> Machine:
+def inspect_machine(wanted: str = "auto") -> Machine:
     from vllm.platforms import builtin_platform_plugins
 
     def detected(name: str) -> bool:
@@ -77,8 +77,15 @@ def inspect_machine() -> Machine:
         except Exception:  # vLLM too takes a failed probe to mean that the device is absent.
             return False
 
+    ascend_visible = _visible("/dev/davinci[0-9]*", "ASCEND_RT_VISIBLE_DEVICES")
+    ascend_problem = Machine.ascend_problem
+    if wanted == "ascend" or (wanted == "auto" and ascend_visible):
+        from .ascend import stack
+
+        ascend_problem = stack.problem()
     return Machine(
-        ascend_visible=_visible("/dev/davinci[0-9]*", "ASCEND_RT_VISIBLE_DEVICES"),
+        ascend_visible=ascend_visible,
+        ascend_problem=ascend_problem,
         cuda_visible=_visible("/dev/nvidia[0-9]*", "CUDA_VISIBLE_DEVICES"),
         cuda_usable=detected("cuda"),
         other_device=next(filter(detected, ("rocm", "tpu", "xpu")), None),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # "other" is any platform that has the host's own kernels or its own: CUDA, or another plugin's.
-ALL_BACKENDS = ("cpu", "other")
+ALL_BACKENDS = ("cpu", "ascend", "other")
 
 
 @dataclass(frozen=True)

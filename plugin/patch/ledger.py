@@ -10,6 +10,8 @@ from . import (
     draft_block_size,
     kv_block_copies,
     ngram_without_triton,
+    no_mapped_memory,
+    npu_for_cuda,
     older_spellings,
     p_eagle_as_model,
     sleeping_queues,
@@ -31,6 +33,8 @@ PATCHES = (
     state_copies.BEFORE_STEP,
     state_copies.AFTER_STEP,
     ngram_without_triton.PATCH,
+    npu_for_cuda.PATCH,
+    no_mapped_memory.PATCH,
 )
 
 _applied: set[str] = set()

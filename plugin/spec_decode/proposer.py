@@ -25,10 +25,12 @@ from .passes import DraftPass, PassRunner
 class Proposer(PassRunner):
     # A backend sets this where reading a result costs less than running spare rows.
     reads_rejections = False
+    # And this where attention takes lengths from the host. A sequential drafter then waits once.
+    needs_exact_lengths = False
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
-        ledger.apply("other", worker=True)  # Only the CPU platform has applied these.
+        ledger.apply("other", worker=True)  # Only Volley's own device layers have applied these.
         weights.check(self.drafter, vllm_config)
         logger.info(
             "Volley drafts %d tokens a step: %s drafter, %s weights, %s acceptance.",
@@ -108,6 +110,9 @@ class Proposer(PassRunner):
     ) -> None:
         count = min(self.drafts_a_pass, drafts.shape[1])
         drafts[:, :count] = self.run_pass(batch, inputs, features, 0, count)
+        if self.needs_exact_lengths and count < drafts.shape[1]:
+            spare = inputs.num_rows - 1 - inputs.num_kept.numpy(force=True)
+            inputs = inputs._replace(max_seq_lens=inputs.max_seq_lens - spare.clip(min=0))
         for done in range(count, drafts.shape[1]):
             inputs = self._next_pass(inputs)
             drafts[:, done : done + 1] = self.run_pass(batch, inputs, features, done, 1)

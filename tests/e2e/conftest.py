@@ -5,13 +5,15 @@ from vllm import EngineArgs
 from vllm.platforms import current_platform
 from vllm.utils import system_utils
 
-from tests.models import ON_CPU, make_tiny
+from tests.models import make_tiny
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _worker_imported(tmp_path_factory):
     """Engines fork from this process, so each starts in a third of the time."""
-    if ON_CPU:  # Having looked for a GPU, torch would make engines spawn their workers.
+    if (
+        not current_platform.is_cuda()
+    ):  # Having looked for a GPU, torch would make engines spawn their workers.
         system_utils.cuda_is_in_bad_fork = lambda: False
     model = make_tiny(tmp_path_factory.mktemp("any"))
     config = EngineArgs(model, skip_tokenizer_init=True).create_engine_config()

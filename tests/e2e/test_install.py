@@ -78,7 +78,7 @@ def test_install_adds_only_volley_and_serves_with_speculation(package, source, t
     shutil.rmtree(source)
 
     assert {name.split("-")[0] for name in set(os.listdir(site)) ^ before} == {"vllm_volley"}
-    has_nvcc = runpy.run_path(str(ROOT / "csrc/cuda/build.py"))["find_nvcc"]() is not None
+    has_nvcc = runpy.run_path(str(ROOT / "csrc/cuda/build.py"))["find_compiler"]() is not None
     assert any(site.glob("vllm_volley/ops/cuda/_kernels*")) == (has_nvcc and package is wheel)
     model = make_tiny(tmp_path / "model")
     output = run(python, "-c", SERVE, model, cwd=home)

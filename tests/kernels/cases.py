@@ -212,6 +212,7 @@ CASES = [
     ),
     *(partial(drafts_at_the_bar, vocab_size) for vocab_size in (50, 49152)),
 ]
+IN_ASCEND_C = copying, layout
 # Too slow for Triton's interpreter.
 LARGE = [partial(copying_past_two_gibibytes)]
 

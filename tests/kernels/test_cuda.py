@@ -24,7 +24,7 @@ cases.check(eval(sys.argv[2], vars(cases)), Library(sys.argv[1]))
 """
 INTERPRET = """
 from tests.kernels import cases
-from vllm_volley.ops.cuda import triton_twins
+from vllm_volley.ops import triton_twins
 cases.check(cases.CASES, triton_twins)
 """
 REHEARSE = """
@@ -63,7 +63,7 @@ def test_the_cuda_source_passes_every_case_in_emulation_under_sanitizers(tmp_pat
 
 
 def test_the_emulation_catches_a_missing_barrier(tmp_path):
-    sources = shutil.copytree(builds.ROOT / "csrc/cuda", tmp_path / "cuda")
+    sources = shutil.copytree(builds.ROOT / "csrc", tmp_path / "csrc") / "cuda"
     text = (sources / "memcpy.cu").read_text()
     (sources / "memcpy.cu").write_text(text.replace("if (copy.overlaps()) __syncthreads();", ""))
     library = Library(builds.emulated_cuda(tmp_path, "-O0", sources=sources))
@@ -81,7 +81,7 @@ def test_each_triton_variant_compiles_for_a_gpu(monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    from vllm_volley.ops.cuda import triton_twins
+    from vllm_volley.ops import triton_twins
 
     built = []
 
@@ -166,7 +166,7 @@ def test_a_bad_argument_is_refused_before_any_launch(name, spoil, compiled):
 @pytest.mark.skipif(NO_GPU, reason="this machine has no NVIDIA GPU")
 @pytest.mark.parametrize("kind", ["compiled", "triton"])
 def test_every_case_passes_on_the_gpu_and_in_a_graph(kind, compiled):
-    from vllm_volley.ops.cuda import triton_twins
+    from vllm_volley.ops import triton_twins
 
     twins = Library(compiled) if kind == "compiled" else triton_twins
     cases.check(cases.CASES + cases.LARGE, twins, "cuda")

@@ -9,7 +9,8 @@ from vllm_volley.backends.selection import Machine, choose
 BARE = Machine()
 GPU = Machine(cuda_visible=True, cuda_usable=True)
 BROKEN_GPU = Machine(cuda_visible=True)
-NPU = Machine(ascend_visible=True)
+NPU = Machine(ascend_visible=True, ascend_problem=None)
+BROKEN_NPU = Machine(ascend_visible=True, ascend_problem="CANN is missing")
 CLAIMED = Machine(ascend_visible=True, rival="the 'ascend' plugin")
 
 
@@ -23,7 +24,8 @@ CLAIMED = Machine(ascend_visible=True, rival="the 'ascend' plugin")
         ("cuda", GPU, "cuda"),
         ("cpu", GPU, "cpu"),
         ("cpu", BROKEN_GPU, "cpu"),
-        ("cpu", NPU, "cpu"),
+        ("auto", NPU, "ascend"),
+        ("cpu", BROKEN_NPU, "cpu"),
     ],
 )
 def test_backend_follows_the_setting_and_the_devices(wanted, machine, expected):
@@ -36,7 +38,7 @@ def test_backend_follows_the_setting_and_the_devices(wanted, machine, expected):
         ("cuda", BARE, "no NVIDIA GPU.*one of: cpu, off"),
         ("ascend", GPU, "no Ascend NPU.*one of: cuda, cpu, off"),
         ("auto", BROKEN_GPU, "GPU is present, but.*one of: cpu, off"),
-        ("auto", NPU, "NPU is present, but.*one of: cpu, off"),
+        ("auto", BROKEN_NPU, "CANN is missing.*one of: cpu, off"),
         ("cpu", CLAIMED, "'ascend' plugin has claimed.*one of: auto, off"),
     ],
 )

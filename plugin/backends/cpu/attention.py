@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backend import (
     AttentionBackend,
-    AttentionImpl,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
     MultipleOf,
@@ -16,6 +15,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from ... import ops
 from ...ops.cpu.arguments import BLOCK_MULTIPLE
 from ...ops.cpu.decoder import PagedBatch
+from ..attention import PagedAttention
 from .limits import limits
 
 
@@ -65,50 +65,24 @@ class BatchBuilder(AttentionMetadataBuilder):
         )
 
 
-class CpuAttention(AttentionImpl):
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int,
-        scale: float,
-        num_kv_heads: int | None = None,
-        alibi_slopes: list[float] | None = None,
-        sliding_window: int | None = None,
-        kv_cache_dtype: str = "auto",
-        logits_soft_cap: float | None = None,
-        attn_type: str = "decoder",
-        kv_sharing_target_layer_name: str | None = None,
-        **extras: Any,
-    ) -> None:
-        if alibi_slopes is not None:
-            limits.refuse("ALiBi attention")
-        if unknown := [name for name, value in extras.items() if value is not None]:
-            limits.refuse(f"attention with {', '.join(unknown)}")
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.kv_cache_dtype = kv_cache_dtype
-        self.scale, self.soft_cap, self.window = scale, logits_soft_cap or 0.0, sliding_window or 0
-        self.owns_cache = kv_sharing_target_layer_name is None
+class CpuAttention(PagedAttention):
+    limits = limits
 
-    def forward(
+    def attend(
         self,
-        layer: Any,
+        out: Tensor,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        kv_cache: Tensor,
-        attn_metadata: PagedBatch | None,
-        output: Tensor,
-        output_scale: Tensor | None = None,
-        output_block_scale: Tensor | None = None,
-    ) -> Tensor:
-        if (batch := attn_metadata) is None:  # A dummy run, with no cache.
-            return output.zero_()
+        cache: Tensor,
+        batch: PagedBatch,
+    ) -> None:
         if self.owns_cache:
-            ops.write_kv(kv_cache, key.flatten(1), value.flatten(1), batch.slot_mapping)
+            ops.write_kv(cache, key.flatten(1), value.flatten(1), batch.slot_mapping)
         ops.paged_attention(
-            output.flatten(1),
+            out.flatten(1),
             query.flatten(1),
-            kv_cache,
+            cache,
             batch.query_start_loc,
             batch.seq_lens,
             batch.block_table,
@@ -116,4 +90,3 @@ class CpuAttention(AttentionImpl):
             self.soft_cap,
             self.window,
         )
-        return output

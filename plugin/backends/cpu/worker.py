@@ -1,49 +1,38 @@
 """The worker: threads, memory and loading."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import psutil
 import torch
-from vllm.utils.gc_utils import freeze_gc_heap
-from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
-from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
-from vllm.v1.worker.worker_base import CompilationTimes
 
 from ...host import logger
 from ...ops import cpu
 from ...spec_decode.proposer import Proposer
-from .. import experts
-from ..runner import ModelRunner
+from ..worker import OwnWorker
 from . import layers, memory, sharing
 from .limits import limits
 from .linear import pack_model
 
 
-class CpuWorker(Worker):
-    def init_device(self) -> None:
+class CpuWorker(OwnWorker):
+    limits = limits
+
+    def open_device(self) -> None:
         self.device = torch.device("cpu")
         cpu.install()
         layers.install()
         Proposer.reads_rejections = True
         if self.parallel_config.world_size_across_dp > 1:
             sharing.stop_preempting()
-        init_worker_distributed_environment(
-            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
-        )
-        set_random_seed(self.model_config.seed)
-        self._init_workspace_and_model_runner()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
         # The host has just dropped to one thread, expecting a device to do the work.
         torch.set_num_threads(1)
-        experts.prepare(self.get_model(), limits)
         layers.isolate_rows(self.get_model())
         pack_model(self.get_model(), self.model_config)
         if (drafter := self.get_draft_model()) is not None:
-            experts.prepare(drafter, limits)
             proposer = self.model_runner.speculator
             int8 = isinstance(proposer, Proposer) and proposer.options.draft_weights == "int8"
             pack_model(drafter, proposer.draft_model_config, int8=int8)
@@ -81,20 +70,8 @@ class CpuWorker(Worker):
         plan = builder.get_kv_cache_config_from_groups(config, groups, blocks + 1)
         return plan.kv_cache_tensors[0].size
 
-    def compile_or_warm_up_model(self) -> CompilationTimes:
-        """There is nothing to compile, and packing has touched every weight."""
-        set_random_seed(self.model_config.seed)
-        freeze_gc_heap()
-        return CompilationTimes(language_model=0.0, encoder=0.0)
-
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         limits.refuse("reloading weights, which it has packed", "Restart the engine instead")
-
-    def _make_model_runner(self) -> ModelRunner:
-        return ModelRunner(self.vllm_config, self.device)
-
-    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def _validate_triton(self) -> None:
         """`host_kernels` stands in for Triton."""

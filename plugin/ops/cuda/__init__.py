@@ -19,7 +19,7 @@ def load() -> tuple[Any, str | None]:
             return library, None
         except (OSError, RuntimeError) as error:
             problem = f"the compiled ones cannot run here ({error})"
-    from . import triton_twins
+    from .. import triton_twins
 
     return triton_twins, problem
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import arguments
+from .. import arguments
 
 
 def _pack(field: Any) -> bytes:

@@ -1,4 +1,7 @@
-"""The kernels of `csrc/cuda/` by the same methods in Triton, for installs without nvcc."""
+"""The kernels of `csrc/cuda/` by the same methods in Triton, for installs without nvcc.
+
+Ascend runs the layout and verification too. It ignores the mask of a gather, so those clamp.
+"""
 
 from typing import Any
 
@@ -10,6 +13,11 @@ from . import arguments
 
 FLOOR = tl.constexpr(-1e30)
 INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _within(index, size):
+    return tl.maximum(tl.minimum(index, size - 1), 0)
 
 
 @triton.jit
@@ -95,10 +103,11 @@ def _lay_out_draft(
         source = tl.load(source_starts + request) + offset
         new = tl.where(offset == kept - shift, tl.load(next_tokens + request), mask_token_id)
         is_old = (offset < kept - shift) & (source >= 0) & (source + shift < num_sources)
-        old = tl.load(source_ids + source + shift, mask=is_old)
+        old = tl.load(source_ids + _within(source + shift, num_sources))
         position = first + offset
         stored = real & (position >= 0) & (position // block_size < table_width)
-        block = tl.load(block_table + request * table_stride + position // block_size, mask=stored)
+        column = _within(position // block_size, table_width)
+        block = tl.load(block_table + request * table_stride + column)
         slot = block.to(tl.int64) * block_size + position % block_size
         tl.store(input_ids + row, tl.where(is_old, old, new), mask=real)
         tl.store(positions + row, position, mask=real)
@@ -183,7 +192,8 @@ def _decide(
         mass, moment = tl.sum(masses * tl.exp(drop), 1), tl.sum(moments * tl.exp(drop), 1)
         loose = (drafts >= 0) & (drafts < vocab_size) & (top > FLOOR) & (top < INF)
         loose &= tl.load(typical + request) != 0
-        logit = tl.load(logits + rows * stride + drafts, mask=loose).to(tl.float32)
+        at = _within(rows, num_rows) * stride + _within(drafts, vocab_size)
+        logit = tl.load(logits + at).to(tl.float32)
         bar = tl.minimum(threshold * mass, alpha * tl.exp(moment / mass))
         chosen = tl.where(loose & (tl.exp(logit - top) > bar), drafts, chosen)
     kept = tl.minimum(tl.min(tl.where(chosen != drafts, depth + 1, width), 0), tl.maximum(count, 0))
@@ -193,7 +203,10 @@ def _decide(
 
 def _launch(kernel: Any, grid: tuple[int, ...], fields: arguments.Fields, **more: Any) -> None:
     wanted = {name: field for name, field in fields.items() if name in kernel.arg_names}
-    with torch.cuda.device_of(next(iter(fields.values()))):
+    first = next(iter(fields.values()))
+    if not (first.is_cuda or first.is_cpu):  # Ascend has no warps, and warns of them.
+        more.pop("num_warps", None)
+    with torch.cuda.device_of(first):
         kernel[grid](**wanted, **more)
 
 

@@ -1,6 +1,6 @@
-"""What both sets of twins are launched with, after refusing any tensor that they would misread.
+"""What accelerator twins are launched with, after refusing any tensor that they would misread.
 
-Each function takes an op's arguments, and returns the fields of its structure in csrc/cuda/api.h.
+Each function takes an op's arguments, and returns the fields of its structure in csrc/.
 """
 
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, int32, int64
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The most logits that one block reads: enough to hide its merging, and few enough to fill a GPU.
 CHUNK = 32768
+NPU_CORES = 40  # kVectorCores in csrc/ascend/kernels.asc.
 
 Fields = dict[str, Any]
 
@@ -25,7 +26,7 @@ def _tensors(**wanted: tuple[Any, ...]) -> Fields:
         dense = tensor.stride(-1) == 1 if has_stride else tensor.is_contiguous()
         if not (dense and (tensor.device, tensor.dtype, [*tensor.shape]) == (device, dtype, shape)):
             raise ValueError(
-                f"A CUDA kernel was called wrongly: {name} must be contiguous {dtype} {shape} on "
+                f"A device kernel was called wrongly: {name} must be contiguous {dtype} {shape} on "
                 f"{device}, but is {tensor.dtype} {list(tensor.shape)} on {tensor.device}, "
                 f"strides {tensor.stride()}."
             )
@@ -33,7 +34,7 @@ def _tensors(**wanted: tuple[Any, ...]) -> Fields:
 
 
 def batch_memcpy(sources: Tensor, destinations: Tensor, sizes: Tensor) -> Fields:
-    count, num_blocks = len(sizes), 3  # Off a GPU, the kernels are being tested.
+    count, num_blocks = len(sizes), 3 if sizes.is_cpu else NPU_CORES  # On a CPU, this is a test.
     if sizes.is_cuda:
         num_blocks = 4 * torch.cuda.get_device_properties(sizes.device).multi_processor_count
     return _tensors(
@@ -63,7 +64,7 @@ def lay_out_draft(
 ) -> Fields:
     num_rows, (num_reqs, num_drafts) = len(input_ids), sample_indices.shape
     if block_size < 1 or shift not in (0, 1):
-        raise ValueError("A CUDA kernel was called wrongly: block_size or shift is out of range.")
+        raise ValueError("A device kernel was called wrongly: block_size or shift is out of range.")
     return _tensors(
         input_ids=(input_ids, int32, num_rows),
         positions=(positions, int64, num_rows),

@@ -1,0 +1,80 @@
+"""The platform that vLLM sees. It finds whatever is not defined here in `torch.npu`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch_npu import npu
+
+from ... import backends
+from ...host import logger
+from ..platform import OwnPlatform
+from .limits import BLOCK_SIZE, DTYPES, limits
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class AscendPlatform(OwnPlatform):
+    device_name = "npu"
+    device_type = "npu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "hccl"
+    ray_device_key = "NPU"
+    device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+
+    limits = limits
+    worker = f"{__package__}.worker.AscendWorker"
+    attention = f"{__package__}.attention.AscendAttentionBackend"
+    latent_attention = f"{__package__}.latent.AscendLatentBackend"
+    communicator = f"{backends.__name__}.communicator.Communicator"
+    graph_mode = "FULL_DECODE_ONLY"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return DTYPES
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        cache = vllm_config.cache_config
+        if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
+            logger.info("The NPU takes blocks of %d tokens, not %d.", BLOCK_SIZE, cache.block_size)
+        cache.block_size = BLOCK_SIZE
+        if vllm_config.speculative_config is not None:
+            # Attention takes lengths from the host, so it must know how many drafts were kept.
+            vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.kernel_config.enable_jit_warmup = False  # That one is for CUDA's kernels.
+        super().check_and_update_config(vllm_config)
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from ...patch import ledger
+        from . import host_kernels
+
+        host_kernels.install()
+        ledger.apply("ascend", worker=True)
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return False  # See `attention.split_cache`.
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return npu.get_device_name(device_id)
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.types.Device | None = None) -> float:
+        return npu.memory_allocated(device)
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        npu.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        npu.manual_seed_all(seed)

@@ -1,0 +1,66 @@
+"""The worker: its device, its kernels and its warm-up. Memory profiling is the host's."""
+
+import os
+from typing import Any
+
+import torch
+from torch_npu import npu
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.mem_utils import MemorySnapshot
+from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.utils import request_memory
+
+from ...host import logger
+from ...ops import ascend
+from ...spec_decode.proposer import Proposer
+from ..worker import OwnWorker
+from . import layers
+from .limits import limits
+
+
+class AscendWorker(OwnWorker):
+    limits = limits
+
+    def open_device(self) -> None:
+        self.local_rank: int = self.parallel_config.get_local_gpu_index(self.local_rank)
+        self.device = choose_device(self.parallel_config, self.local_rank)
+        npu.set_device(self.device)
+        limits.enforce(limits.of_chip(npu.get_device_name(self.device.index)))
+        # Without this, triton-ascend refuses the sampler's grids, which pass 65,535 programs.
+        os.environ.setdefault("TRITON_ALL_BLOCKS_PARALLEL", "1")
+        layers.install()
+        Proposer.needs_exact_lengths = True
+        for name, problem in (problems := ascend.install(self.device)).items():
+            logger.warning(
+                "Volley Ascend backend: %s runs in Triton, because %s. For the Ascend C kernel, "
+                "source CANN's set_env.sh and reinstall vllm-volley from source.",
+                name,
+                problem,
+            )
+        if not problems:
+            logger.info("Volley Ascend backend: the Ascend C kernels match their references.")
+
+    def _init_workspace_and_model_runner(self) -> None:
+        npu.empty_cache()
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
+        super()._init_workspace_and_model_runner()
+
+    def warm_up(self) -> None:
+        warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        if self.model_runner.needs_cudagraph_capture():
+            self.model_runner.capture_model()
+
+
+def choose_device(parallel: Any, local_rank: int) -> torch.device:
+    """torch_npu numbers the devices in ASCEND_RT_VISIBLE_DEVICES from 0."""
+    assigned = parallel.assigned_physical_gpu_ids
+    if local_rank >= (count := len(assigned) if assigned else npu.device_count()):
+        raise ValueError(
+            f"This layout needs more NPUs than the {count} that are visible. Lower the parallel "
+            "sizes, or list more in ASCEND_RT_VISIBLE_DEVICES."
+        )
+    if assigned is not None:
+        set_assigned_physical_gpu_ids(assigned)
+    return torch.device("npu", current_platform.logical_device_id_to_visible_device_id(local_rank))

@@ -1,0 +1,125 @@
+"""Engines on the Ascend backend, against the CPU backend."""
+
+import statistics
+
+import pytest
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from tests.ascend.e2e import cpu_peer
+from tests.ascend.e2e.conftest import STAND_IN, stand_in_only
+from tests.e2e import drafting
+from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
+from tests.models import DEEPSEEK, make_speaking, make_tiny
+
+K = drafting.K
+# Blocks hold 128 tokens. One answer crosses into a second, and one reaches the end of the context.
+PROMPTS = tiny_prompts([1, 17, 70, 120, 130, 244])
+COUNT = 12
+ON_NPU = {
+    "dtype": "float16",
+    "block_size": None,
+    "worker_extension_cls": "tests.ascend.e2e.spy.NpuSpy",
+    "compilation_config": {"decode_cudagraph_capture_request_sizes": [2, 6]},
+    "kv_cache_memory_bytes": 1 << 25,
+}
+# For each drafter, what a decoding step takes: its waits for the device, and its graph updates.
+STEPS = {None: (0, 1), "sequential": (1, 1 + K), "pard": (0, 2), "p-eagle": (0, 2)}
+
+
+def npu_engine(model, **arguments):
+    return engine(model, **{"skip_tokenizer_init": True} | ON_NPU | arguments)
+
+
+def answers(llm):
+    return tokens_of(generate(llm, PROMPTS, greedy(COUNT)))
+
+
+@pytest.fixture(scope="module")
+def check():
+    with cpu_peer.started() as check:
+        yield check
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return make_speaking(tmp_path_factory.mktemp("target"))
+
+
+@pytest.mark.parametrize("kind", STEPS)
+def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
+    kind, target, check, tmp_path, with_ascend_c
+):
+    drafter = kind and drafting.KINDS[kind](tmp_path, target)
+    with npu_engine(target, speculative_config=kind and volley(drafter.path)) as llm:
+        assert llm.collective_rpc("kernel_problems") == [[]]
+        first = answers(llm)
+        check(target, PROMPTS, first)
+        if STAND_IN:
+            llm.collective_rpc("count_steps")
+            generate(llm, PROMPTS[:5], greedy(COUNT))
+            (steps,) = llm.collective_rpc("counted_steps")
+            # Once every request is about to end, a step drafts nothing and so takes less.
+            decoding = [tuple(counts) for is_decoding, *counts in steps if is_decoding]
+            assert max(decoding) == statistics.mode(decoding) == STEPS[kind]
+            assert max(waits for _, waits, _ in steps) == STEPS[kind][0]
+        if kind:
+            _, steps = drafting.watch(llm, PROMPTS, greedy(COUNT), first)
+            guesses = sum(len(guesses) for *_, guesses in steps)
+            # In half precision a near tie can go either way.
+            assert len(drafting.wrong_drafts(drafter, steps)) < 0.1 * guesses
+
+
+@stand_in_only
+def test_a_missed_update_or_a_stale_pointer_changes_the_answers(target, check):
+    with npu_engine(target, enable_prefix_caching=False) as llm:
+        assert llm.collective_rpc("kernel_problems") == [["batch_memcpy", "lay_out_draft"]]
+        for fault in ("missed update", "stale pointer"):
+            llm.collective_rpc("spoil_graphs", args=(fault,))
+            wrong = answers(llm)
+            with pytest.raises(AssertionError):
+                check(target, PROMPTS, wrong)
+
+
+def test_eager_mode_profiles_its_memory_and_reuses_a_cached_prefix(target, check):
+    settings = {"enforce_eager": True, "kv_cache_memory_bytes": None}
+    with npu_engine(target, speculative_config=volley(None), **settings) as llm:
+        answers(llm)
+        results = generate(llm, PROMPTS, greedy(COUNT))
+        assert results[-1].num_cached_tokens == 128
+        check(target, PROMPTS, tokens_of(results))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_experts_and_latent_attention_give_the_cpus_answers(ranks, check, tmp_path_factory):
+    model = make_tiny(tmp_path_factory.getbasetemp() / "deepseek", **DEEPSEEK)
+    spec = volley(make_tiny(tmp_path_factory.mktemp("drafter"), **drafting.PARD))
+    layout = {"tensor_parallel_size": ranks, "enable_expert_parallel": ranks > 1}
+    with npu_engine(model, speculative_config=spec, **layout) as llm:
+        check(model, PROMPTS, answers(llm))
+
+
+@pytest.mark.parametrize("rule", ["rejection", "typical"])
+def test_every_sampling_option_runs_under_speculation(rule, target, tmp_path):
+    options = [
+        {"top_k": 1, "logprobs": 2, "prompt_logprobs": 1},
+        {"top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
+        {"allowed_token_ids": [3, 4, 5], "logit_bias": {3: 2}, "logprob_token_ids": [7, 8]},
+        {"bad_words": ["a", "b"], "min_tokens": 4},
+        {"structured_outputs": StructuredOutputsParams(regex="[0-9]{9}")},
+    ]
+    params = [SamplingParams(max_tokens=6, seed=1, **settings) for settings in options]
+    spec = volley(make_tiny(tmp_path, noise=0.005), 2, acceptance=rule)
+    settings = {"skip_tokenizer_init": False, "dtype": "bfloat16", "enforce_eager": True}
+    with npu_engine(target, speculative_config=spec, **settings) as llm:
+        top, _, allowed, worded, digits = (
+            result.outputs[0] for result in generate(llm, PROMPTS[:5], params)
+        )
+        assert acceptance(llm) > 0
+    assert {
+        score[token].rank for score, token in zip(top.logprobs, top.token_ids, strict=True)
+    } == {1}
+    assert set(allowed.token_ids) <= {3, 4, 5}
+    assert all({7, 8} < set(score) for score in allowed.logprobs)
+    assert not set(worded.text) & {"a", "b"}
+    assert digits.text.isdigit()

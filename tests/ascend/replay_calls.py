@@ -1,0 +1,80 @@
+"""Checks the backend and the stand-in against the real torch_npu, which has no device to run on."""
+
+import ast
+import ctypes
+import functools
+import inspect
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.ascend import builds
+from tests.kernels.builds import ROOT
+
+ctypes.CDLL("libforget_cuda.so").forget_cuda()
+torch._C._get_accelerator = lambda: torch.device("cpu")  # As in a CPU build of torch.
+
+import torch_npu  # noqa: E402
+
+# The reference gives these results no meaning here, so the stand-in's have another shape.
+UNUSED = {"npu_fused_infer_attention_score": 1, "npu_moe_init_routing_v2": 3}
+
+
+def replay_calls(folder):
+    for (name, _), (args, kwargs, expected) in builds.records(folder, "call").items():
+        actual = getattr(torch_npu, name)(*args, **kwargs)
+        ours, theirs = (
+            [(it.shape, it.dtype) for it in tree_leaves(results) if it is not None][
+                : UNUSED.get(name)
+            ]
+            for results in (expected, actual)
+        )
+        assert ours == theirs, (name, ours, theirs)
+        print("replayed", name)
+
+
+def check_names():
+    """Each chain of attributes that starts at `torch_npu` or `npu`, anywhere in the package."""
+    for path in (ROOT / "plugin").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                root, *names = ast.unparse(node).split(".")
+                if root in ("torch_npu", "npu") and "".join(names).isidentifier():
+                    functools.reduce(getattr, names, torch.npu if root == "npu" else torch_npu)
+                    print("found", names[-1])
+    # The runner hands `torch.npu`'s streams to torch's own functions.
+    assert issubclass(torch.npu.Stream, torch.Stream)
+    source = inspect.getsource(torch_npu.npu.graphs)
+    assert "self.graph_dispatch_mode = " in source
+    assert hasattr(torch_npu.npu.graphs._GraphDispatchMode, "update_stream")
+
+
+def check_stand_in():
+    """The host may call anything that the stand-in offers."""
+
+    def check(definitions, owner, names):
+        for node in definitions:
+            if names and getattr(node, "name", None) not in names:
+                continue
+            if isinstance(node, ast.ClassDef):
+                check(node.body, getattr(owner, node.name), ())
+            elif isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
+                theirs = list(inspect.signature(getattr(owner, node.name)).parameters)
+                ours = [argument.arg for argument in node.args.args]
+                assert ours == theirs[: len(ours)], (node.name, ours, theirs)
+                print("matched", node.name)
+
+    for file, owner, names in (
+        ("npu/__init__.py", torch.npu, ()),
+        ("npu/utils.py", torch.npu.utils, ()),
+        ("graphs.py", torch.npu, ("NPUGraph", "Stream", "graph")),
+    ):
+        source = Path(builds.HERE, "stand_in/torch_npu", file).read_text()
+        check(ast.parse(source).body, owner, names)
+
+
+replay_calls(sys.argv[1])
+check_names()
+check_stand_in()

@@ -1,0 +1,14 @@
+"""A stand-in for torch_npu on CPU memory. `tests.ascend.builds` sets the variables that it reads."""
+
+import torch
+
+from torch_npu import device, graphs, hccl, launches, npu, operators
+
+__version__ = torch.__version__
+__all__ = ["device", "graphs", "hccl", "launches", "npu"]
+
+torch.utils.rename_privateuse1_backend("npu")
+torch._register_device_module("npu", npu)
+globals().update({name: getattr(torch.ops.npu, name) for name in operators.NAMES})
+# transformers imports this wherever it finds an NPU.
+npu_fusion_attention = None

@@ -1,0 +1,77 @@
+"""Triton launches: each is recorded for Ascend's compiler, and then run on the CPU.
+
+A kernel of vLLM's runs as its NumPy twin, which other tests hold equal to it and which is far
+faster. Any other runs in Triton's interpreter.
+"""
+
+import functools
+import inspect
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+import triton.language as tl
+
+from torch_npu import device, graphs
+
+_driver = SimpleNamespace(
+    is_active=lambda: True,
+    get_current_target=lambda: SimpleNamespace(backend="npu"),
+    get_benchmarker=lambda: None,
+)
+triton.backends.backends["ascend"] = SimpleNamespace(driver=_driver)
+triton.runtime.driver.set_active(_driver)
+
+
+def _variant(value, is_constant):
+    """What of an argument the compiler sees."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype
+    if isinstance(value, tl.dtype):
+        return value.name
+    if is_constant or type(value) not in (int, float):
+        return value
+    if isinstance(value, float):
+        return 0.5
+    return value if value == 1 or value >= 2**31 else 16 + bool(value % 16)
+
+
+@functools.cache
+def _twins():
+    from vllm_volley.backends.host_kernels.twin import TWINS
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("vllm.", "vllm_volley.backends.ascend")):
+            device.record("module", name, lambda: None)  # These must import under triton-ascend.
+        if name.startswith("vllm.v1.worker") and "tldevice" in vars(module):  # It has no libdevice.
+            module.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x))
+    return TWINS
+
+
+def _on_the_npu(interpret):
+    @graphs.as_one_task
+    def run(kernel, *args, grid, warmup, **kwargs):
+        name, signature = (
+            f"{kernel.fn.__module__}.{kernel.fn.__name__}",
+            inspect.signature(kernel.fn),
+        )
+        tensors = [it for it in (*args, *kwargs.values()) if torch.is_tensor(it)]
+        assert len({tensor.device for tensor in tensors}) == 1, f"{name} mixes devices"
+        given = dict(zip(signature.parameters, args, strict=False)) | kwargs
+        constants = {p.name for p in signature.parameters.values() if "constexpr" in str(p)}
+        variant = tuple((key, _variant(value, key in constants)) for key, value in given.items())
+        device.record("launch", (name, variant), lambda: None)
+
+        grid, args, kwargs = grid(given) if callable(grid) else grid, *device.on_cpu((args, kwargs))
+        if twin := _twins().get(name):
+            return twin[grid](*args, **kwargs)
+        interpret(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    return run
+
+
+if triton.__version__ != "3.2.0":  # That is triton-ascend, which is here only to compile.
+    from triton.runtime.interpreter import InterpretedFunction
+
+    InterpretedFunction.run = _on_the_npu(InterpretedFunction.run)
