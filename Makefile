@@ -11,10 +11,27 @@ export VLLM_NO_USAGE_STATS := 1
 demo: setup
 	@$(BIN)/python examples/demo.py
 
+# Longest first, since two run at a time.
+SUITES := spec_decode ascend multicard singlecard kernels ut
+PATHS_spec_decode := tests/e2e/singlecard/spec_decode
+PATHS_ascend := tests/ascend --ignore tests/ascend/e2e
+PATHS_multicard := tests/e2e/multicard
+PATHS_singlecard := tests/e2e --ignore $(PATHS_spec_decode) --ignore $(PATHS_multicard)
+PATHS_kernels := tests/kernels
+PATHS_ut := tests/ut
+test-ascend test-kernels test-ut: export VOLLEY_BACKEND := cpu
+
 test: setup
-	VOLLEY_BACKEND=cpu $(BIN)/pytest tests/ut
-	VOLLEY_BACKEND=cpu $(BIN)/pytest tests/kernels
-	$(BIN)/pytest tests/e2e
+ifeq ($(VOLLEY_BACKEND),ascend)
+	$(BIN)/pytest tests/ascend/e2e
+else ifeq ($(VOLLEY_BACKEND),cuda)
+	$(MAKE) $(SUITES:%=test-%)
+else
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --output-sync $(SUITES:%=test-%)
+endif
+
+test-%: setup
+	$(BIN)/pytest $(PATHS_$*)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -23,6 +40,14 @@ lint: setup
 
 setup: $(VENV)/.installed
 
+ifeq ($(VOLLEY_BACKEND),ascend)
+# On the machine's own vLLM and CPU build of torch. The kernels need torch_npu in place to build.
+$(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*)
+	$(PYTHON) -m venv --system-site-packages $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[ascend,dev]'
+	$(BIN)/python -m pip install --quiet --force-reinstall --no-deps --editable .
+	@touch $@
+else
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
@@ -33,3 +58,4 @@ $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*) | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--reinstall-package vllm-volley --editable '.[host,dev]'
 	@touch $@
+endif

@@ -10,9 +10,9 @@ def register_platform() -> str | None:
     except (ValueError, RuntimeError):
         return None  # vLLM would log this and carry on. `register` raises it again.
     if backend == "ascend":
-        from .patch import triton_names
+        from .patch import triton_ascend
 
-        triton_names.apply()
+        triton_ascend.apply()
     return selection.PLATFORMS.get(backend)
 
 

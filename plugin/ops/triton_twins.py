@@ -203,10 +203,7 @@ def _decide(
 
 def _launch(kernel: Any, grid: tuple[int, ...], fields: arguments.Fields, **more: Any) -> None:
     wanted = {name: field for name, field in fields.items() if name in kernel.arg_names}
-    first = next(iter(fields.values()))
-    if not (first.is_cuda or first.is_cpu):  # Ascend has no warps, and warns of them.
-        more.pop("num_warps", None)
-    with torch.cuda.device_of(first):
+    with torch.cuda.device_of(next(iter(fields.values()))):
         kernel[grid](**wanted, **more)
 
 

@@ -3,6 +3,7 @@
 It runs with triton-ascend in place of Triton, and loads vLLM and the backend as a worker does.
 """
 
+import importlib
 import os
 import pkgutil
 import subprocess
@@ -74,6 +75,16 @@ def check(kernel, arguments):
     kernel.run(grid=(1,), warmup=True, **{name: given(it) for name, it in arguments.items()})
 
 
+def enlarged(variant):
+    """As a real vocabulary gives it. Its counts of blocks are not 1, which Triton would fold in."""
+    if not LARGEST.keys() & dict(variant).keys():
+        return variant
+    return tuple(
+        (key, 17 if key.islower() and value == 1 else LARGEST.get(key, value))
+        for key, value in variant
+    )
+
+
 def main():
     from vllm.platforms import current_platform
     from vllm.plugins import load_general_plugins
@@ -84,13 +95,11 @@ def main():
     load_general_plugins()
     current_platform.register_triton_kernel_overrides()
     for name in builds.records(os.environ["STAND_IN_BUILD"], "module"):
-        pkgutil.resolve_name(name)
+        if ".third_party." not in name:  # The host copes without those.
+            importlib.import_module(name)
 
     launches = set(builds.records(os.environ["STAND_IN_BUILD"], "launch"))
-    launches |= {
-        (name, tuple((key, LARGEST.get(key, value)) for key, value in variant))
-        for name, variant in launches
-    }
+    launches |= {(name, enlarged(variant)) for name, variant in launches}
     for name, variant in sorted(launches, key=str):
         try:
             check(pkgutil.resolve_name(name), dict(variant))

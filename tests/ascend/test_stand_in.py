@@ -17,7 +17,7 @@ from tests.ut import host_kernel_cases
 pytestmark = pytest.mark.timeout(1500)
 
 REPLACED = "thinking", "log_probabilities", "top_k_and_top_p", "rejecting"
-OURS = "_batch_memcpy", "_lay_out_draft", "_summarise", "_decide", "_find_markers", "_force_end"
+OURS = "_batch_memcpy", "_lay_out_draft", "_summarise", "_decide"
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,8 @@ def test_every_variant_that_was_launched_passes_ascends_compiler(folder, stand_i
     assert result.returncode == 0, result.stderr
     assert not re.findall("^refused.*", result.stdout, re.M)
     passed = set(re.findall(r"^passed \S+\.(\w+)", result.stdout, re.M))
-    assert passed > {*OURS, "_gumbel_sample_kernel", "_rejection_kernel", "_ngram_scan_kernel"}
+    hosts = "gumbel_sample", "rejection", "ngram_scan", "thinking_budget", "bad_words"
+    assert passed > {*OURS, *(f"_{name}_kernel" for name in hosts)}
     assert re.search("oversized:.*overflow", result.stderr)
 
 

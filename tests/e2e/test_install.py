@@ -38,8 +38,8 @@ assert not registered_speculative_methods()
 
 
 def run(*command, cwd, **variables):
-    # No variable of Volley's is set unless a test sets it.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("VOLLEY_")}
+    # No variable that Volley reads is set unless a test sets it.
+    env = {key: it for key, it in os.environ.items() if not key.startswith(("VOLLEY_", "OMP_"))}
     return subprocess.run(
         command, cwd=cwd, env=env | variables, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
@@ -72,9 +72,10 @@ def test_install_adds_only_volley_and_serves_with_speculation(package, source, t
     (site / "host.pth").write_text(sysconfig.get_path("purelib"))
     before = set(os.listdir(site))
 
-    # A wheel is built already. The other build meets an nvcc that fails, which must not stop it.
+    # A wheel is built already. The other build meets device compilers that fail, and must go on.
+    (home / "bin/bisheng").symlink_to(shutil.which("false"))
     pip = python, "-m", "pip", "install", "--force-reinstall"
-    run(*pip, package(source), cwd=home, CUDACXX="false")
+    run(*pip, package(source), cwd=home, CUDACXX="false", ASCEND_HOME_PATH=home)
     shutil.rmtree(source)
 
     assert {name.split("-")[0] for name in set(os.listdir(site)) ^ before} == {"vllm_volley"}

@@ -1,10 +1,13 @@
 """Builds engine configs on the CUDA platform. `test_cuda_platform` runs it over a stub driver."""
 
+import contextlib
 import dataclasses
 import inspect
 import sys
 from pathlib import Path
+from unittest import mock
 
+import torch
 import vllm.platforms
 from vllm.platforms.interface import DeviceCapability
 
@@ -16,7 +19,7 @@ for name, answer in {
     "get_device_capability": DeviceCapability(9, 0),
     "get_device_name": "NVIDIA H100",
     "get_device_total_memory": 80 << 30,
-    "device_count": 1,
+    "device_count": 8,
     "num_compute_units": 132,
 }.items():
     setattr(cuda.CudaPlatform, name, classmethod(lambda *_, answer=answer, **__: answer))
@@ -48,6 +51,20 @@ def check_overrides(ours):
         assert "args" in mine or list(mine) == list(wanted), (ours, name, list(wanted))
         checked += 1
     return checked
+
+
+def device_of(worker_class, config, rank):
+    """The device that the worker opens, given the ranks that the host's executor gives it."""
+    worker = worker_class.__new__(worker_class)
+    worker.device_config, worker.parallel_config = config.device_config, config.parallel_config
+    worker.rank, worker.local_rank = rank, rank % config.parallel_config.local_world_size
+    opening = {
+        "device_count": lambda: 8,
+        "set_device_index": mock.Mock(side_effect=InterruptedError),
+    }
+    with mock.patch.multiple(torch.accelerator, **opening), contextlib.suppress(InterruptedError):
+        worker.init_device()
+    return str(opening["set_device_index"].call_args.args[0])
 
 
 def main(folder):
@@ -88,6 +105,13 @@ def main(folder):
         config._CheckpointConfig,
     ):
         assert check_overrides(ours), f"{ours} overrides nothing"
+    wide = make_tiny(
+        folder / "wide", num_attention_heads=16, num_key_value_heads=16, hidden_size=64
+    )
+    layout = {"tensor_parallel_size": 16, "nnodes": 2, "node_rank": 1}
+    second = configure(wide, speculative_config={"method": "volley"}, **layout)
+    devices = [device_of(CudaWorker, second, rank) for rank in range(8, 16)]
+    assert devices == [f"cuda:{index}" for index in range(8)]
     print("all checked")
 
 

@@ -27,7 +27,7 @@ def on_cuda(tmp_path_factory):
     return on_cuda
 
 
-def test_each_drafter_configures_and_each_override_has_the_hosts_signature(on_cuda):
+def test_drafters_configure_overrides_fit_and_ranks_8_to_15_take_devices_0_to_7(on_cuda):
     assert "all checked" in on_cuda("auto", "drafters")
 
 

@@ -44,6 +44,16 @@ def split_cache(cache: Tensor, sizes: tuple[int, int]) -> list[Tensor]:
     return [part.view(len(cache), BLOCK_SIZE, -1, size) for part, size in parts]
 
 
+def write(key: Tensor, value: Tensor, caches: list[Tensor], slots: Tensor) -> None:
+    """From [rows, heads, size]. The docs allow no slot of -1, so padding takes slot 0.
+
+    That is in block 0, which belongs to no request.
+    """
+    torch_npu.npu_scatter_pa_kv_cache(
+        key.contiguous(), value.contiguous(), *caches, slots, cache_mode="Norm"
+    )
+
+
 @dataclasses.dataclass
 class Batch(AllDecodes):
     """The operator takes lengths as lists. These are the host's own, so no step waits for them."""
@@ -52,12 +62,6 @@ class Batch(AllDecodes):
     seq_lens: list[int]
     block_table: Tensor
     slot_mapping: Tensor
-
-    def write(self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor) -> None:
-        """From [rows, heads, size] into [blocks, block, heads, size]."""
-        torch_npu.npu_scatter_pa_kv_cache(
-            key.contiguous(), value.contiguous(), keys, values, self.slot_mapping, cache_mode="Norm"
-        )
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, **more: Any) -> Tensor:
         out, _ = torch_npu.npu_fused_infer_attention_score(
@@ -87,7 +91,6 @@ class BatchBuilder(AttentionMetadataBuilder):
         count = settings.max_num_batched_tokens + settings.max_num_seqs
         # A graph reads its slots from here.
         self.slots = torch.zeros(count, dtype=torch.int64, device=self.device)
-        self.spare_slots = torch.arange(count, device=self.device) % BLOCK_SIZE
         _mask(self.slots.device)  # Not for the first time in a graph.
 
     def build(
@@ -102,10 +105,8 @@ class BatchBuilder(AttentionMetadataBuilder):
         rows[rows == 0] = common.max_query_len
         seq_lens = np.maximum(common.seq_lens_cpu_upper_bound.numpy()[: len(rows)], rows).tolist()
         Graph.seq_lens = seq_lens
-
-        # npu_scatter_pa_kv_cache docs: no slot may be -1. Block 0 belongs to no request.
-        given, count = common.slot_mapping, len(common.slot_mapping)
-        slots = torch.where(given < 0, self.spare_slots[:count], given, out=self.slots[:count])
+        given = common.slot_mapping
+        slots = torch.clamp(given, min=0, out=self.slots[: len(given)])  # Once for all layers.
         return Batch(rows.cumsum().tolist(), seq_lens, common.block_table_tensor, slots)
 
 
@@ -155,7 +156,7 @@ class AscendAttention(PagedAttention):
             query, key, value = (F.pad(x, (0, spare)) for x in (query, key, value))
         keys, values = split_cache(cache, (HEAD_SIZE, HEAD_SIZE))
         if self.owns_cache:
-            batch.write(key, value, keys, values)
+            write(key, value, [keys, values], batch.slot_mapping)
         out.copy_(batch.attend(query, keys, values, scale=self.scale)[..., : self.head_size])
 
 

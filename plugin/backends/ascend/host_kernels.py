@@ -10,8 +10,6 @@ from torch import Tensor
 from vllm.triton_utils.dispatcher import override_kernel_heuristics, register_kernels
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from . import thinking
-
 SAMPLE = "vllm.v1.worker.gpu.sample"
 SMALLEST = tl.constexpr(2.0**-31)
 
@@ -20,6 +18,14 @@ SMALLEST = tl.constexpr(2.0**-31)
 def _uniform(seed, offset, includes_zero: tl.constexpr):
     """Given a 64-bit offset, this Triton would use 64-bit products, which the device lacks."""
     return tl.maximum(tl.rand(seed, offset.to(tl.int32)), 0.0 if includes_zero else SMALLEST)
+
+
+@triton.jit
+def _token_at(all_token_ids, stride, inputs, first_row, state, known, position):
+    """A known token, or else a draft. The host's version returns early, which does not lower."""
+    old = tl.load(all_token_ids + state * stride + tl.minimum(position, known - 1))
+    new = tl.load(inputs + first_row + tl.maximum(position - known + 1, 0))
+    return tl.where(position < known, old, new)
 
 
 def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, *_: Any, **__: Any) -> Tensor:
@@ -63,7 +69,7 @@ def install() -> None:
         {
             f"{SAMPLE}.gumbel.tl_rand32": _uniform,
             f"{SAMPLE}.logprob._fill_logprob_token_ids_kernel": _fill_logprob_token_ids,
-            f"{SAMPLE}.thinking_budget.apply_thinking_budget": thinking.apply_budget,
+            f"{SAMPLE}.thinking_budget._load_effective_token": _token_at,
             "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _top_k_top_p,
         }
     )

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..latent import LatentAttention
-from .attention import AscendAttentionBackend, Batch, split_cache
+from .attention import AscendAttentionBackend, Batch, split_cache, write
 from .limits import LATENT_SIZES, limits
 
 
@@ -32,13 +32,12 @@ class AscendLatentAttention(LatentAttention):
     def do_kv_cache_update(
         self, latent: Tensor, rotary_key: Tensor, cache: Tensor, slot_mapping: Tensor, *_: Any
     ) -> None:
-        """The host's slots may be -1, so `forward_mqa` writes these with the batch's."""
-        self.unwritten = latent[:, None], rotary_key
+        caches = split_cache(cache, LATENT_SIZES)
+        write(latent[:, None], rotary_key, caches, slot_mapping.clamp(min=0))
 
     def forward_mqa(
         self, query: tuple[Tensor, Tensor], cache: Tensor, batch: Batch, layer: Any
     ) -> tuple[Tensor, None]:
         latents, rotary_keys = split_cache(cache, LATENT_SIZES)
-        batch.write(*vars(self).pop("unwritten"), latents, rotary_keys)
         rotary = {"query_rope": query[1].contiguous(), "key_rope": rotary_keys.flatten(2)}
         return batch.attend(query[0], latents, latents, scale=self.scale, **rotary), None

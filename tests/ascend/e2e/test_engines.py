@@ -10,6 +10,7 @@ from tests.ascend.e2e import cpu_peer
 from tests.ascend.e2e.conftest import STAND_IN, stand_in_only
 from tests.e2e import drafting
 from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
+from tests.e2e.multicard.cluster import cluster
 from tests.models import DEEPSEEK, make_speaking, make_tiny
 
 K = drafting.K
@@ -90,13 +91,15 @@ def test_eager_mode_profiles_its_memory_and_reuses_a_cached_prefix(target, check
         check(target, PROMPTS, tokens_of(results))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_experts_and_latent_attention_give_the_cpus_answers(ranks, check, tmp_path_factory):
+@pytest.mark.parametrize("layout", [(1, 2, False), (2, 1, True)], ids=str)
+def test_experts_and_latent_attention_on_two_devices_give_the_cpus_answers(
+    layout, check, tmp_path_factory
+):
     model = make_tiny(tmp_path_factory.getbasetemp() / "deepseek", **DEEPSEEK)
     spec = volley(make_tiny(tmp_path_factory.mktemp("drafter"), **drafting.PARD))
-    layout = {"tensor_parallel_size": ranks, "enable_expert_parallel": ranks > 1}
-    with npu_engine(model, speculative_config=spec, **layout) as llm:
-        check(model, PROMPTS, answers(llm))
+    prompts = PROMPTS[1:4]  # The ranks get different amounts of work, so one ends up idle.
+    with cluster(model, layout, speculative_config=spec, **ON_NPU) as run:
+        check(model, prompts, run(*((it, greedy(COUNT), rank) for rank, it in enumerate(prompts))))
 
 
 @pytest.mark.parametrize("rule", ["rejection", "typical"])

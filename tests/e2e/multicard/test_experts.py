@@ -1,51 +1,20 @@
 """Mixtures of experts in each layout, and data-parallel ranks that have different work."""
 
-import asyncio
-import contextlib
-import gc
-import uuid
-
 import pytest
 from transformers import AutoTokenizer
-from vllm import AsyncEngineArgs, AsyncLLMEngine, SamplingParams, TokensPrompt
+from vllm import SamplingParams
 from vllm.v1.metrics.reader import get_metrics_snapshot
 
 from tests.e2e import oracle
-from tests.e2e.engines import SMALL, greedy, require_devices, tiny_prompts, tokens_of, volley
+from tests.e2e.engines import SMALL, greedy, tiny_prompts, volley
+from tests.e2e.multicard.cluster import cluster
 from tests.models import DEEPSEEK, GRANITE, make_tiny
 
 pytestmark = pytest.mark.timeout(300)
 
-# Data-parallel size, tensor-parallel size, and whether each rank holds whole experts.
 LAYOUTS = [(1, 1, False), (1, 2, False), (2, 1, False), (2, 2, False), (2, 1, True), (2, 2, True)]
 PROMPTS = tiny_prompts()
 LONG = tiny_prompts([250])[0]
-
-
-@contextlib.contextmanager
-def cluster(model, layout, **arguments):
-    """Yields a function that runs (prompt, params, rank) requests together."""
-    names = "data_parallel_size", "tensor_parallel_size", "enable_expert_parallel"
-    arguments = SMALL | dict(zip(names, layout, strict=True)) | arguments
-    require_devices(arguments)
-    gc.freeze()
-    llm = AsyncLLMEngine.from_engine_args(
-        AsyncEngineArgs(model, skip_tokenizer_init=True, **arguments)
-    )
-
-    async def one(prompt, params, rank):
-        prompt, name = TokensPrompt(prompt_token_ids=prompt), uuid.uuid4().hex
-        stream = llm.generate(prompt, params, name, data_parallel_rank=rank % layout[0])
-        return [result async for result in stream][-1]
-
-    async def together(requests):
-        return tokens_of(await asyncio.gather(*(one(*request) for request in requests)))
-
-    with asyncio.Runner() as runner:
-        try:
-            yield lambda *requests: runner.run(together(requests))
-        finally:
-            llm.shutdown()
 
 
 def drafts_made():
@@ -90,6 +59,13 @@ def test_each_layout_gives_the_same_answers_whatever_each_rank_is_doing(
         assert run((prompt, greedy(12), 0), (prompt, no_drafts, 1)) == [answer] * 2
         at_the_limit = oracle.greedy_tokens(target, LONG, SMALL["max_model_len"] - len(LONG))
         assert run((LONG, greedy(None), 0), (prompt, greedy(12), 1)) == [at_the_limit, answer]
+
+
+def test_a_dense_model_speculates_on_each_of_its_replicas(tmp_path):
+    model = make_tiny(tmp_path)
+    with cluster(model, (2, 1, False), speculative_config=volley(model)) as run:
+        actual = run(*((it, greedy(12), rank) for rank, it in enumerate(PROMPTS)))
+    assert actual == [oracle.greedy_tokens(model, prompt, 12) for prompt in PROMPTS]
 
 
 @pytest.mark.timeout(900)

@@ -1,4 +1,4 @@
-"""A stand-in for torch_npu on CPU memory. `tests.ascend.builds` sets the variables that it reads."""
+"""A stand-in for torch_npu on CPU memory. `tests.ascend.builds` gives the variables it reads."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Graphs. A replay repeats the captured calls on the captured tensors, and runs no Python of theirs."""
+"""Graphs. A replay repeats the captured calls on the captured tensors, and nothing else."""
 
 import contextlib
 import functools

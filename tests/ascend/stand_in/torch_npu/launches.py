@@ -20,7 +20,10 @@ _driver = SimpleNamespace(
     get_current_target=lambda: SimpleNamespace(backend="npu"),
     get_benchmarker=lambda: None,
 )
-triton.backends.backends["ascend"] = SimpleNamespace(driver=_driver)
+_backend = triton.backends.backends.get("ascend")
+triton.backends.backends["ascend"] = SimpleNamespace(
+    driver=_driver, compiler=getattr(_backend, "compiler", None)
+)
 triton.runtime.driver.set_active(_driver)
 
 
@@ -46,7 +49,8 @@ def _twins():
             device.record("module", name, lambda: None)  # These must import under triton-ascend.
         if name.startswith("vllm.v1.worker") and "tldevice" in vars(module):  # It has no libdevice.
             module.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x))
-    return TWINS
+    # The backend replaces a function that this one calls, so it must run itself.
+    return {name: twin for name, twin in TWINS.items() if "_thinking_budget_kernel" not in name}
 
 
 def _on_the_npu(interpret):

@@ -1,0 +1,21 @@
+name: Ascend
+
+# Never on pull requests: the runner is self-hosted, and would run a stranger's code.
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  npu:
+    # The runner's own environment has CANN, vLLM and a CPU build of torch.
+    runs-on: [self-hosted, linux, ascend]
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - run: make test
+        env:
+          VOLLEY_BACKEND: ascend

@@ -1,0 +1,68 @@
+"""What must hold of one rank, whatever others there are."""
+
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import zmq
+from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from vllm.utils import torch_utils
+
+from vllm_volley.backends.cpu import sharing
+from vllm_volley.spec_decode import acceptance
+
+
+@pytest.mark.parametrize(
+    ("layout", "threads"),
+    [({}, 12), ({"tensor_parallel_size": 2, "data_parallel_size": 2}, 3)],
+)
+def test_the_workers_on_a_machine_divide_its_cores(layout, threads, configure, monkeypatch):
+    monkeypatch.setattr(torch_utils, "available_cpu_count", lambda: 24)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 12)
+    config = configure(layout)
+    config.parallel_config.reconfigure_for_independent_dp_rank()
+    config.__post_init__()
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    assert sharing.thread_count(sharing.workers(config)) == 5
+    monkeypatch.setenv(torch_utils.OMP_NUM_THREADS_SET_BY_VLLM, "1")
+    assert sharing.thread_count(sharing.workers(config)) == threads
+    assert sharing.thread_count(50) == 1
+
+
+def test_a_reader_sleeps_between_looks_at_its_queue():
+    load_general_plugins()
+    context = zmq.Context()
+    reader, looks, end = SpinCondition(True, context, "inproc://queue"), 0, time.monotonic() + 0.2
+    while time.monotonic() < end:
+        reader.wait(100)
+        looks += 1
+    context.destroy()
+    assert looks <= 400
+
+
+@pytest.mark.parametrize("rule", ["exact", "typical"])
+def test_acceptance_needs_no_process_group(rule, configure):
+    spec = configure(drafter={}, speculator_options={"acceptance": rule}).speculative_config
+    current_platform.register_triton_kernel_overrides()
+    temperature = SimpleNamespace(np=np.ones(1), gpu=torch.ones(1))
+    sampler = SimpleNamespace(
+        apply_sampling_params=lambda logits, *_: logits,
+        sampling_states=SimpleNamespace(
+            temperature=temperature, seeds=SimpleNamespace(gpu=torch.tensor([7]))
+        ),
+        use_fp64_gumbel=False,
+    )
+    verifier = acceptance.choose(SimpleNamespace(sampler=sampler), spec, torch.device("cpu"))
+    logits, rows = torch.eye(9)[[4, 5, 6]] * 99, torch.arange(3)
+    inputs, starts = torch.tensor([0, 4, 8]).int(), torch.tensor([0, 3]).int()
+    request = torch.tensor([0]), np.array([0]), rows * 0, rows, np.array([3])
+
+    _, sampled, count = verifier._verify(logits, None, inputs, rows, starts, *request)
+    assert not torch.distributed.is_initialized()
+    assert sampled[0, : count[0]].tolist() == [4, 5]
