@@ -17,6 +17,7 @@ class Op(Generic[P]):
         self.name = reference.__name__
         self.reference = reference
         self.writes = writes
+        self.has_twin = False
         _library.define(self.name + torch.library.infer_schema(reference, mutates_args=writes))
         _library.impl(self.name, reference, "CompositeExplicitAutograd")
         torch.library.register_fake(f"volley::{self.name}", lambda *_, **__: None, lib=_library)
@@ -27,6 +28,7 @@ class Op(Generic[P]):
 
     def add_twin(self, dispatch_key: str, twin: Callable[P, None]) -> None:
         _library.impl(self.name, twin, dispatch_key)
+        self.has_twin = True
 
 
 def op(*writes: str) -> Callable[[Callable[P, None]], Op[P]]:

@@ -54,6 +54,10 @@ def apply(backend: str, *, worker: bool = False, patches: tuple[Patch, ...] = PA
         _applied.add(patch.name)
 
 
+def is_applied(patch: Patch) -> bool:
+    return patch.name in _applied
+
+
 def _find(patch: Patch) -> tuple[Any, str]:
     module, _, path = patch.target.partition(":")
     holder, _, name = path.rpartition(".")

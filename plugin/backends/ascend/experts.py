@@ -17,7 +17,8 @@ class AscendExperts(Experts):
         if (count := len(layer.w2_weight)) > MAX_EXPERTS:
             limits.refuse(f"{count} experts on one device", "Add --enable-expert-parallel")
 
-    def mix(self, layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    @staticmethod
+    def mix(layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         # npu_grouped_matmul docs: the groups must cover every row. Another rank's row therefore
         # goes through our first expert, and counts for nothing.
         weights = weights.masked_fill(experts < 0, 0).to(x.dtype)

@@ -7,13 +7,19 @@ from importlib.util import find_spec
 import torch
 
 # What torch_npu 2.14 asks for in its README.
-OLDEST_CANN = (9, 1)
+OLDEST_CANN = "9.1"
 INSTALL = "install 'vllm-volley[ascend]'"
 SET_ENV = "install CANN and source its set_env.sh"
 
 
 def _series(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def cann_version() -> str:
+    from torch_npu import npu
+
+    return npu.utils.get_cann_version()
 
 
 def problem() -> str | None:
@@ -28,9 +34,8 @@ def problem() -> str | None:
         return (
             f"torch_npu {torch_npu.__version__} does not fit torch {torch.__version__} ({INSTALL})"
         )
-    if _series(cann := torch_npu.npu.utils.get_cann_version()) < OLDEST_CANN:
-        wanted = ".".join(map(str, OLDEST_CANN))
-        return f"CANN is {cann or 'missing'}, and {wanted} or later is needed ({SET_ENV})"
+    if _series(cann := cann_version()) < _series(OLDEST_CANN):
+        return f"CANN is {cann or 'missing'}, and {OLDEST_CANN} or later is needed ({SET_ENV})"
     if not torch_npu.npu.device_count():
         return "no Ascend NPU was found (check npu-smi info and ASCEND_RT_VISIBLE_DEVICES)"
     return _triton_problem()

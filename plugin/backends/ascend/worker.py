@@ -23,8 +23,8 @@ class AscendWorker(OwnWorker):
     limits = limits
 
     def open_device(self) -> None:
-        self.local_rank: int = self.parallel_config.get_local_gpu_index(self.local_rank)
-        self.device = choose_device(self.parallel_config, self.local_rank)
+        self.device = choose_device(self.parallel_config.assigned_physical_gpu_ids, self.local_rank)
+        self.local_rank: int = self.device.index  # The host's groups take their device from this.
         npu.set_device(self.device)
         limits.enforce(limits.of_chip(npu.get_device_name(self.device.index)))
         # Without this, triton-ascend refuses the sampler's grids, which pass 65,535 programs.
@@ -47,20 +47,36 @@ class AscendWorker(OwnWorker):
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
         super()._init_workspace_and_model_runner()
 
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """Graphs are planned here, within a limit that the host sized for the target's rows.
+
+        A parallel draft pass has nearly twice as many. The host checks its own value again later.
+        """
+        compilation = self.compilation_config
+        limit = compilation.max_cudagraph_capture_size
+        compilation.max_cudagraph_capture_size = self.scheduler_config.max_num_batched_tokens
+        super().initialize_from_config(kv_cache_config)
+        compilation.max_cudagraph_capture_size = limit
+
     def warm_up(self) -> None:
         warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
         if self.model_runner.needs_cudagraph_capture():
             self.model_runner.capture_model()
 
 
-def choose_device(parallel: Any, local_rank: int) -> torch.device:
-    """torch_npu numbers the devices in ASCEND_RT_VISIBLE_DEVICES from 0."""
-    assigned = parallel.assigned_physical_gpu_ids
-    if local_rank >= (count := len(assigned) if assigned else npu.device_count()):
-        raise ValueError(
-            f"This layout needs more NPUs than the {count} that are visible. Lower the parallel "
-            "sizes, or list more in ASCEND_RT_VISIBLE_DEVICES."
-        )
+def choose_device(assigned: list[int] | None, local_rank: int) -> torch.device:
+    """torch_npu numbers the devices in ASCEND_RT_VISIBLE_DEVICES from 0.
+
+    assigned: this engine's share of the machine's devices, under data parallelism or --device-ids.
+    """
     if assigned is not None:
         set_assigned_physical_gpu_ids(assigned)
-    return torch.device("npu", current_platform.logical_device_id_to_visible_device_id(local_rank))
+    count = len(assigned) if assigned else npu.device_count()
+    if local_rank < count:
+        index = current_platform.logical_device_id_to_visible_device_id(local_rank)
+        if index < npu.device_count():
+            return torch.device("npu", index)
+    raise ValueError(
+        f"This layout needs more NPUs than the {npu.device_count()} that are visible. Lower the "
+        "parallel sizes, or list more in ASCEND_RT_VISIBLE_DEVICES."
+    )

@@ -9,7 +9,9 @@ import torch
 
 from ... import ops
 from .. import arguments
-from . import trials
+from ..trials import TRIALS
+
+IN_ASCEND_C = "batch_memcpy", "lay_out_draft"
 
 
 def _compiled(name: str) -> Callable[..., None]:
@@ -37,9 +39,9 @@ def load(device: torch.device) -> tuple[dict[str, Callable[..., None]], dict[str
         "verify": triton_twins.verify,
     }
     problems = {}
-    for name, passes in trials.TRIALS.items():
+    for name in IN_ASCEND_C:
         try:
-            if passes(twin := _compiled(name), device):
+            if TRIALS[name](twin := _compiled(name), device):
                 twins[name] = twin
             else:
                 problems[name] = "it does not match its reference on this device"

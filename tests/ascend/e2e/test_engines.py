@@ -1,7 +1,5 @@
 """Engines on the Ascend backend, against the CPU backend."""
 
-import statistics
-
 import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -12,6 +10,8 @@ from tests.e2e import drafting
 from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
 from tests.e2e.multicard.cluster import cluster
 from tests.models import DEEPSEEK, make_speaking, make_tiny
+
+pytestmark = pytest.mark.timeout(300)
 
 K = drafting.K
 # Blocks hold 128 tokens. One answer crosses into a second, and one reaches the end of the context.
@@ -60,9 +60,9 @@ def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
             llm.collective_rpc("count_steps")
             generate(llm, PROMPTS[:5], greedy(COUNT))
             (steps,) = llm.collective_rpc("counted_steps")
-            # Once every request is about to end, a step drafts nothing and so takes less.
             decoding = [tuple(counts) for is_decoding, *counts in steps if is_decoding]
-            assert max(decoding) == statistics.mode(decoding) == STEPS[kind]
+            assert len(decoding) > 2
+            assert set(decoding[:-1]) == {STEPS[kind]}  # The last may have no use for drafts.
             assert max(waits for _, waits, _ in steps) == STEPS[kind][0]
         if kind:
             _, steps = drafting.watch(llm, PROMPTS, greedy(COUNT), first)

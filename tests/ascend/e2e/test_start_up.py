@@ -13,6 +13,7 @@ from vllm.config import set_current_vllm_config
 
 from tests.ascend.e2e.conftest import stand_in_only
 from tests.e2e.engines import volley
+from tests.e2e.test_doctor import volley as volley_command
 from tests.models import make_tiny
 from vllm_volley.backends.ascend import stack
 from vllm_volley.backends.ascend.limits import limits
@@ -125,3 +126,9 @@ def test_only_the_visible_devices_are_used(tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5")
     with pytest.raises(ValueError, match="more NPUs than the 1 that are visible"):
         open_device(config, 1, 1)
+
+
+def test_the_doctor_finds_every_kernel_right():
+    result = volley_command("doctor")
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.count("; matches its reference") == 8

@@ -1,0 +1,110 @@
+"""`volley doctor`: gathers the findings and prints them. It needs only the standard library."""
+
+import argparse
+import itertools
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+from typing import NamedTuple
+
+from .. import host
+
+FORMAT = 1
+REPORT_IT = "Send this report to Volley's maintainers"
+
+
+class Finding(NamedTuple):
+    section: str
+    name: str
+    detail: str
+    ok: bool = True
+    # For a failure whose detail does not end in its own.
+    fix: str = ""
+
+
+def run(args: argparse.Namespace) -> int:
+    findings = [
+        finding._replace(detail=_without_secrets(finding.detail))
+        for finding in sorted([*_versions(), *_in_a_child(args)], key=_order)
+    ]
+    ok = all(finding.ok for finding in findings)
+    if args.json:
+        listed = [finding._asdict() for finding in findings]
+        print(json.dumps({"format": FORMAT, "ok": ok, "findings": listed}, indent=2))
+    else:
+        _print(findings)
+    return 0 if ok else 1
+
+
+def _order(finding: Finding) -> int:
+    return ("versions", "backend", "ops", "patches", "models").index(finding.section)
+
+
+def _versions() -> Iterator[Finding]:
+    yield Finding("versions", "python", f"{platform.python_version()} on {platform.machine()}")
+    for name, supported in (
+        ("vllm-volley", ""),
+        ("vllm", f"{host.SUPPORTED_VERSION}.x"),
+        ("torch", "the one that vLLM asks for"),
+        ("triton", "on CUDA, the one that torch asks for"),
+        ("torch-npu", "on Ascend, the same series as torch"),
+        ("triton-ascend", "on Ascend, 3.2"),
+    ):
+        try:
+            found = version(name)
+        except PackageNotFoundError:
+            found = "not installed"
+        detail = f"{found} (supported: {supported})" if supported else found
+        fits = name != "vllm" or found.startswith(f"{host.SUPPORTED_VERSION}.")
+        fix = "" if fits else f"Install 'vllm=={host.SUPPORTED_VERSION}.*'"
+        yield Finding("versions", name, detail, fits, fix)
+
+
+def _in_a_child(args: argparse.Namespace) -> Iterator[Finding]:
+    """A broken torch or driver can end a process outright, and the report must outlive that."""
+    with tempfile.NamedTemporaryFile("r") as found:
+        child = subprocess.run(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                f"{__package__}.checks",
+                found.name,
+                json.dumps(vars(args)),
+            ],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+        yield from (Finding(*json.loads(line)) for line in found)
+    if child.returncode:
+        last = [line for line in child.stderr.splitlines() if line.strip()][-1:]
+        detail = " ".join([f"The checks stopped with status {child.returncode}.", *last])
+        fix = f"Check that `python -c 'import torch, vllm'` works. If it does: {REPORT_IT.lower()}"
+        yield Finding("backend", "checks", detail, False, fix)
+
+
+def _without_secrets(text: str) -> str:
+    """A library's error may quote a URL or a header."""
+    for name, value in os.environ.items():
+        if re.search("TOKEN|KEY|SECRET|PASSW", name.upper()) and len(value) >= 8:
+            text = text.replace(value, "***")
+    return re.sub(r"(?<=://)[^/@\s]+(?=@)|\bhf_[A-Za-z0-9]{20,}", "***", text)
+
+
+def _print(findings: list[Finding]) -> None:
+    for section, group in itertools.groupby(findings, lambda finding: finding.section):
+        print(section.capitalize())
+        for finding in group:
+            print(f"  {'ok' if finding.ok else 'FAIL':<6}{finding.name:<24}{finding.detail}")
+            if finding.fix:
+                print(f"{'':<32}{finding.fix}.")
+    failed = sum(not finding.ok for finding in findings)
+    print(f"\n{failed} of {len(findings)} checks failed." if failed else "\nEvery check passed.")

@@ -1,0 +1,64 @@
+"""Each kind of failure that `volley doctor` finds."""
+
+from argparse import Namespace
+
+import pytest
+import torch
+
+from tests.models import make_tiny
+from vllm_volley import ops
+from vllm_volley.backends.cpu import memory
+from vllm_volley.cli import checks, fit
+from vllm_volley.ops.cpu import twins
+from vllm_volley.ops.trials import TRIALS
+
+CPU = torch.device("cpu")
+
+
+def failures(findings):
+    return [f"{finding.detail} {finding.fix}" for finding in findings if not finding.ok]
+
+
+def arguments(target=None, **changes):
+    sizes = {"tensor_parallel_size": 1, "data_parallel_size": 1, "max_model_len": None}
+    return Namespace(target=target, **sizes | {"draft": None} | changes)
+
+
+@pytest.mark.parametrize("name", ops.__all__)
+def test_each_op_has_a_trial_that_passes_its_twin_and_fails_one_that_does_nothing(name):
+    assert TRIALS[name](getattr(twins, name, getattr(ops, name)), CPU)
+    assert not TRIALS[name](lambda *_: None, CPU)
+
+
+def test_a_kernel_that_is_wrong_or_raises_is_named(monkeypatch):
+    monkeypatch.setitem(TRIALS, "rotary", lambda *_: False)
+    monkeypatch.setitem(TRIALS, "linear", lambda *_: 1 / 0)
+    raised, wrong = failures(checks.check(arguments()))
+    assert "raised ZeroDivisionError" in raised
+    assert "differs from its reference Send this report" in wrong
+
+
+@pytest.mark.parametrize(
+    ("drafter", "changes", "free", "message"),
+    [
+        (
+            {"vocab_size": 50},
+            {},
+            2**30,
+            "Choose a drafter that was made for the target's tokenizer",
+        ),
+        (None, {"tensor_parallel_size": 4}, 2**30, "divisible by tensor parallel size"),
+        (None, {"draft": "/no/such/folder"}, 2**30, "/no/such/folder"),
+        # The weights take 0.35 MB, and a full request's cache 0.15 MB.
+        (None, {}, 200_000, "Choose a smaller model"),
+        (None, {}, 450_000, "Lower --max-model-len"),
+        (None, {"max_model_len": 100}, 450_000, None),
+        ({}, {"max_model_len": 100}, 450_000, "Choose a smaller model"),
+    ],
+)
+def test_models_that_do_not_fit_get_the_fix(drafter, changes, free, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "measure", lambda: memory.Memory(2**30, free))
+    if drafter is not None:
+        changes = changes | {"draft": make_tiny(tmp_path / "drafter", **drafter)}
+    found = failures(fit.check(arguments(make_tiny(tmp_path / "target"), **changes)))
+    assert message in "".join(found) if message else not found
