@@ -12,7 +12,7 @@ demo: setup
 	@$(BIN)/python examples/demo.py
 
 # Longest first, since two run at a time.
-SUITES := spec_decode ascend multicard singlecard kernels ut
+SUITES := spec_decode singlecard multicard ascend kernels ut
 PATHS_spec_decode := tests/e2e/singlecard/spec_decode
 PATHS_ascend := tests/ascend --ignore tests/ascend/e2e
 PATHS_multicard := tests/e2e/multicard

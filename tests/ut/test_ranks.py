@@ -1,13 +1,12 @@
 """What must hold of one rank, whatever others there are."""
 
-import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 import torch
-import zmq
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
@@ -35,15 +34,16 @@ def test_the_workers_on_a_machine_divide_its_cores(layout, threads, configure, m
     assert sharing.thread_count(50) == 1
 
 
-def test_a_reader_sleeps_between_looks_at_its_queue():
+@pytest.mark.parametrize(("seconds_since_message", "sleep_ms"), [(0, 1), (9, 5000)])
+def test_a_reader_sleeps_and_looks_again_soon_after_a_message(seconds_since_message, sleep_ms):
     load_general_plugins()
-    context = zmq.Context()
-    reader, looks, end = SpinCondition(True, context, "inproc://queue"), 0, time.monotonic() + 0.2
-    while time.monotonic() < end:
-        reader.wait(100)
-        looks += 1
-    context.destroy()
-    assert looks <= 400
+    with mock.patch("zmq.Poller"):
+        reader = SpinCondition(True, mock.Mock(), "inproc://queue")
+    reader.last_read = 100 - seconds_since_message
+    reader.poller.poll.return_value = []
+    with mock.patch("time.monotonic", return_value=100.1):
+        reader.wait(5000)
+    reader.poller.poll.assert_called_once_with(timeout=sleep_ms)
 
 
 @pytest.mark.parametrize("rule", ["exact", "typical"])
