@@ -14,6 +14,9 @@ from ..backends.cpu import memory
 from ..spec_decode import drafters
 from .report import Finding
 
+# A model's config, its parallel config, and what knows the shapes of its weights.
+Part = tuple[Any, Any, drafters.Drafter]
+
 
 def check(args: Namespace) -> Iterator[Finding]:
     names = "tensor_parallel_size", "data_parallel_size", "max_model_len"
@@ -31,14 +34,14 @@ def check(args: Namespace) -> Iterator[Finding]:
 
     target = config.model_config
     yield Finding("models", "target", f"{target.architecture}, {target.max_model_len} tokens")
-    parts = [(target, config.parallel_config, drafters.Sequential(target.hf_config))]
+    parts: list[Part] = [(target, config.parallel_config, drafters.Sequential(target.hf_config))]
     if spec := config.speculative_config:
         yield _drafter(spec)
         parts.append(_part(spec))
     yield _memory(config, parts)
 
 
-def _part(spec: Any) -> tuple[Any, Any, drafters.Drafter]:
+def _part(spec: Any) -> Part:
     draft = spec.draft_model_config
     return draft, spec.draft_parallel_config, drafters.recognise(draft.hf_config)
 
@@ -49,7 +52,7 @@ def _drafter(spec: Any) -> Finding:
     return Finding("models", "drafter", f"{kind.name}, {layout}; its vocabulary fits")
 
 
-def _memory(config: Any, parts: list[tuple[Any, Any, drafters.Drafter]]) -> Finding:
+def _memory(config: Any, parts: list[Part]) -> Finding:
     """The least that a worker needs: its weights, and a cache for one request of full length."""
     weights = cache = 0
     for model, parallel, kind in parts:

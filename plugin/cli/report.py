@@ -103,8 +103,8 @@ def _print(findings: list[Finding]) -> None:
     for section, group in itertools.groupby(findings, lambda finding: finding.section):
         print(section.capitalize())
         for finding in group:
-            print(f"  {'ok' if finding.ok else 'FAIL':<6}{finding.name:<24}{finding.detail}")
+            print(f"  {'ok' if finding.ok else 'FAIL':<6}{finding.name:<26}{finding.detail}")
             if finding.fix:
-                print(f"{'':<32}{finding.fix}.")
+                print(f"{'':<34}{finding.fix}.")
     failed = sum(not finding.ok for finding in findings)
     print(f"\n{failed} of {len(findings)} checks failed." if failed else "\nEvery check passed.")
