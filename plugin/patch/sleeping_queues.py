@@ -9,9 +9,12 @@ from .base import Patch
 def _without_spinning(wait: Any) -> Any:
     def sleep(self: Any, timeout_ms: int | None = None) -> None:
         self.busy_loop_s = 0
-        # A writer drops a wake-up that follows another closely, so look again soon after a message.
-        is_busy = time.monotonic() < self.last_read + 1
-        wait(self, 1 if is_busy else timeout_ms)
+        # A writer drops a wake-up that follows another closely. So after a message, look again at
+        # intervals that double, for as long as the host would have spun.
+        quiet_ms = round(1000 * (time.monotonic() - self.last_read))
+        if quiet_ms < 1000 and (timeout_ms is None or quiet_ms < timeout_ms):
+            timeout_ms = max(1, quiet_ms)
+        wait(self, timeout_ms)
 
     return sleep
 

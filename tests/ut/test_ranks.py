@@ -34,14 +34,14 @@ def test_the_workers_on_a_machine_divide_its_cores(layout, threads, configure, m
     assert sharing.thread_count(50) == 1
 
 
-@pytest.mark.parametrize(("seconds_since_message", "sleep_ms"), [(0, 1), (9, 5000)])
+@pytest.mark.parametrize(("seconds_since_message", "sleep_ms"), [(1e-4, 1), (0.1, 100), (9, 5000)])
 def test_a_reader_sleeps_and_looks_again_soon_after_a_message(seconds_since_message, sleep_ms):
     load_general_plugins()
     with mock.patch("zmq.Poller"):
         reader = SpinCondition(True, mock.Mock(), "inproc://queue")
     reader.last_read = 100 - seconds_since_message
     reader.poller.poll.return_value = []
-    with mock.patch("time.monotonic", return_value=100.1):
+    with mock.patch("time.monotonic", return_value=100):
         reader.wait(5000)
     reader.poller.poll.assert_called_once_with(timeout=sleep_ms)
 
