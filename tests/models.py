@@ -71,7 +71,9 @@ def make_tiny(folder, model_type="llama", noise=0.0, **config):
 def add_tokenizer(folder, words=None, special=()):
     words = words or [f"w{i}" for i in range(TINY_VOCAB - 4)]
     vocabulary = WordLevel({word: i for i, word in enumerate(words)}, unk_token=words[0])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary))
+    splitter = Tokenizer(vocabulary)
+    splitter.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=splitter)
     tokenizer.add_tokens(list(special), special_tokens=True)
     tokenizer.save_pretrained(folder)
     return folder

@@ -1,6 +1,11 @@
 """The `volley` command. It imports nothing heavy until a subcommand needs it."""
 
 import argparse
+import importlib
+import math
+import sys
+from contextlib import suppress
+from pathlib import Path
 
 
 def _count(text: str) -> int:
@@ -9,21 +14,52 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _minutes(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", nargs="?", help="a model to check, without loading its weights")
+    add("--draft", metavar="DRAFTER", help="a drafter to check against it")
+    add("--data-parallel-size", "-dp", type=_count, default=1, metavar="N")
+    add("--max-model-len", type=_count, metavar="N")
+    add("--json", action="store_true", help="print the report as JSON")
+
+
+def _adapt(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("draft", metavar="DRAFT", help="a small model with the target's tokenizer")
+    add("--target", required=True, help="the model that it will draft for")
+    add("--data", required=True, type=Path, metavar="FILE", help="prompts, with or without answers")
+    add("--out", required=True, type=Path, metavar="FOLDER", help="new, or unfinished to resume")
+    add("--minutes", type=_minutes, default=60, metavar="N", help="the time budget (default: 60)")
+    add("--drafts", dest="num_drafts", type=_count, default=4, metavar="K", help="default: 4")
+    add("--max-tokens", type=_count, default=256, metavar="N", help="of an answer (default: 256)")
+
+
+COMMANDS = {
+    "doctor": (_doctor, "check the installation, the kernels, and whether two models fit"),
+    "adapt": (_adapt, "turn a small model into a parallel drafter for a target"),
+}
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="volley", description="Speculative decoding for vLLM.")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "check the installation, the kernels on this device, and whether two models fit"
-    doctor = commands.add_parser("doctor", help=summary, description=summary)
-    doctor.add_argument("target", nargs="?", help="a model to check, without loading its weights")
-    doctor.add_argument("--draft", metavar="DRAFTER", help="a drafter to check against it")
-    for flag, short in (("--tensor-parallel-size", "-tp"), ("--data-parallel-size", "-dp")):
-        doctor.add_argument(flag, short, type=_count, default=1, metavar="N")
-    doctor.add_argument("--max-model-len", type=_count, metavar="N")
-    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+    for name, (add_arguments, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        add_arguments(command)
+        command.add_argument("--tensor-parallel-size", "-tp", type=_count, default=1, metavar="N")
     args = parser.parse_args(argv)
-    if args.draft and not args.target:
-        doctor.error("--draft needs a target to check it against")
+    if args.command == "doctor" and args.draft and not args.target:
+        commands.choices["doctor"].error("--draft needs a target to check it against")
 
-    from . import report
-
-    return report.run(args)
+    try:
+        return importlib.import_module(f"{__name__}.{args.command}").run(args)
+    except (ValueError, OSError) as error:
+        print(f"volley {args.command}: {error}", file=sys.stderr)
+        return 1

@@ -11,7 +11,7 @@ import torch
 from .. import envs, ops
 from ..backends import selection
 from ..ops.trials import TRIALS
-from .report import REPORT_IT, Finding
+from .doctor import REPORT_IT, Finding
 
 
 def check(args: Namespace) -> Iterator[Finding]:

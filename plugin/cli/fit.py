@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 from ..backends.cpu import memory
 from ..spec_decode import drafters
-from .report import Finding
+from .doctor import Finding
 
 # A model's config, its parallel config, and what knows the shapes of its weights.
 Part = tuple[Any, Any, drafters.Drafter]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from vllm.transformers_utils.repo_utils import file_or_path_exists
-
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
@@ -15,6 +13,7 @@ FIX = "Choose a drafter that was made for the target's tokenizer"
 
 def check(target: ModelConfig, draft: ModelConfig) -> None:
     from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
+    from vllm.transformers_utils.repo_utils import file_or_path_exists
 
     if target.skip_tokenizer_init or not any(
         file_or_path_exists(draft.model, name, draft.revision) for name in TOKENIZER_FILES
@@ -27,15 +26,17 @@ def check(target: ModelConfig, draft: ModelConfig) -> None:
             )
         return
 
-    ours = _ordinary_tokens(cached_tokenizer_from_config(target))
-    theirs = _ordinary_tokens(
-        get_tokenizer(
-            draft.model,
-            tokenizer_mode=target.tokenizer_mode,
-            trust_remote_code=target.trust_remote_code,
-            revision=draft.revision,
-        )
+    theirs = get_tokenizer(
+        draft.model,
+        tokenizer_mode=target.tokenizer_mode,
+        trust_remote_code=target.trust_remote_code,
+        revision=draft.revision,
     )
+    compare(cached_tokenizer_from_config(target), theirs)
+
+
+def compare(target_tokenizer: Any, draft_tokenizer: Any) -> None:
+    ours, theirs = _ordinary_tokens(target_tokenizer), _ordinary_tokens(draft_tokenizer)
     if differing := [i for i in sorted(ours.keys() & theirs.keys()) if ours[i] != theirs[i]]:
         first = differing[0]
         raise ValueError(

@@ -1,49 +1,17 @@
 """Drafters trained here, on a language in which two tokens decide all that follow."""
 
 import pytest
-import torch
 import torch.nn.functional as F
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import heads
+from tests.e2e.counting import K, llama, prompts_and_answers, speaker, train
 from tests.e2e.drafting import PARD, watch
 from tests.e2e.engines import accepted_by_position, generate, greedy, tiny_engine, tokens_of, volley
-from tests.models import TINY
-
-K = 8
-LENGTH = 48
-# A text counts up or down round these tokens, so the newest token alone does not tell the next.
-FIRST, PERIOD = 10, 13
-
-
-def texts(count):
-    starts, steps = torch.randint(PERIOD, (count, 1)), 2 * torch.randint(2, (count, 1)) - 1
-    return FIRST + (starts + steps * torch.arange(LENGTH + K)) % PERIOD
-
-
-def train(model, logits_and_labels, steps):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
-    for _ in range(steps):
-        logits, labels = logits_and_labels(texts(16), int(torch.randint(3, LENGTH, ())))
-        F.cross_entropy(logits.flatten(0, 1), labels.flatten()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-    return model.eval()
-
-
-def llama(**config):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model("llama", **TINY | {"initializer_range": 0.05} | config)
-    return AutoModelForCausalLM.from_config(config)
 
 
 @pytest.fixture(scope="module")
 def trained_target(tmp_path_factory):
-    model, folder = llama(), tmp_path_factory.mktemp("target")
-    train(model, lambda text, _: (model(text[:, :-1]).logits[:, 1:], text[:, 2:]), 120)
+    model, folder = speaker(), tmp_path_factory.mktemp("target")
     model.save_pretrained(folder)
     return model, str(folder)
 
@@ -69,12 +37,6 @@ def p_eagle(trained_target, tmp_path_factory):
 
     train(head, logits_and_labels, 500)
     return heads.save(tmp_path_factory.mktemp("p_eagle"), *head.checkpoint())
-
-
-def prompts_and_answers():
-    torch.manual_seed(1)
-    cut = [(text, 4 + i % 12) for i, text in enumerate(texts(24).tolist())]
-    return [text[:known] for text, known in cut], [text[known : known + 28] for text, known in cut]
 
 
 @pytest.mark.parametrize("drafter", ["pard", "p_eagle"])

@@ -1,0 +1,1 @@
+"""Turns a small language model into a PARD drafter for one target."""

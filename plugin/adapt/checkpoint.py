@@ -1,0 +1,49 @@
+"""The two forms of an adapted drafter: a small delta, and the PARD checkpoint made from it.
+
+python -m vllm_volley.adapt.checkpoint DELTA FOLDER
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from .student import Student
+
+
+def save_delta(student: Student, delta: Path) -> None:
+    """A peft adapter in float16, and the mask token with its embedding."""
+    delta.mkdir(exist_ok=True)
+    student.model.active_peft_config.save_pretrained(delta)
+    weights = get_peft_model_state_dict(student.model, save_embedding_layers=False)
+    halved = {name: weight.half().cpu() for name, weight in weights.items()}
+    save_file(halved, delta / "adapter_model.safetensors")
+    mask = {"token": torch.tensor(student.mask_token), "embedding": student.mask.data.cpu()}
+    save_file(mask, delta / "mask.safetensors")
+
+
+def merge(delta: Path, out: Path) -> None:
+    """config.json arrives last, so a folder that has one is whole."""
+    if (out / "config.json").exists():
+        raise ValueError(f"{out} already holds a finished model. Choose another folder.")
+    draft = PeftConfig.from_pretrained(str(delta)).base_model_name_or_path
+    base = AutoModelForCausalLM.from_pretrained(draft, dtype="auto")
+    dtype, mask = base.dtype, load_file(delta / "mask.safetensors")
+    model = PeftModel.from_pretrained(base.float(), delta, torch_device="cpu").merge_and_unload()
+    model.get_input_embeddings().weight.data[mask["token"]] = mask["embedding"]
+    model.config.update({"spd_type": "pard", "pard_token": int(mask["token"])})
+
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out) as staging:
+        model.to(dtype).save_pretrained(staging)
+        AutoTokenizer.from_pretrained(draft).save_pretrained(staging)
+        for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == "config.json"):
+            file.replace(out / file.name)
+
+
+if __name__ == "__main__":
+    merge(*map(Path, sys.argv[1:]))

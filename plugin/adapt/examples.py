@@ -1,0 +1,67 @@
+"""Turns conversations into token sequences to learn from."""
+
+import random
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ..conversations import Conversation, tokenize
+
+# A pass's memory grows with the square of its rows.
+MAX_PROMPT = 1024
+MAX_HELD_OUT = 16
+
+
+class Example(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+
+    def clipped(self, max_tokens: int, context_len: int) -> "Example":
+        """The end of the prompt, and the start of the answer."""
+        answer = self.answer[: min(max_tokens, context_len // 2)]
+        return Example(self.prompt[-min(MAX_PROMPT, context_len - len(answer)) :], answer)
+
+
+def split(
+    conversations: Iterable[Conversation], tokenizer: Any
+) -> tuple[list[Example], list[list[int]]]:
+    """Every answer that the data holds, and the prompts that still need one."""
+    answered, open_prompts = [], []
+    for messages in conversations:
+        for turn, message in enumerate(messages):
+            if turn and message["role"] == "assistant":
+                answer = tokenizer.encode(message["content"], add_special_tokens=False)
+                answered.append(Example(tokenize(tokenizer, messages[:turn]), answer))
+        if messages[-1]["role"] != "assistant":
+            open_prompts.append(tokenize(tokenizer, messages))
+    return answered, open_prompts
+
+
+def hold_out(collected: list[Example], given: list[Example]) -> tuple[list[Example], list[Example]]:
+    """Returns the training and held-out sets. The target's own answers are held out first."""
+    rng = random.Random(0)
+    ordered = [
+        example
+        for group in (collected, given)
+        for example in rng.sample(group, len(group))
+        if len(example.answer) > 2  # Anything shorter has no place for a mask.
+    ]
+    held_out = ordered[: min(MAX_HELD_OUT, max(1, len(ordered) // 10))]
+    seen = {tuple(example.prompt) for example in held_out}
+    training = [example for example in ordered if tuple(example.prompt) not in seen]
+    if not training:
+        raise ValueError(
+            "There are too few answers to learn from: it takes two different prompts, each with "
+            "an answer of three tokens or more. Add prompts, or raise --minutes."
+        )
+    return training, held_out
+
+
+def choose_mask_token(tokenizer: Any, vocab_size: int, examples: Iterable[Example]) -> int:
+    """A token that the text does not use: padding in the table if possible, else a special one."""
+    used = {token for example in examples for token in (*example.prompt, *example.answer)}
+    used |= {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+    added = sorted(tokenizer.get_added_vocab().values(), reverse=True)
+    for token in (*range(len(tokenizer), vocab_size), *added, *reversed(range(vocab_size))):
+        if token < vocab_size and token not in used:
+            return token
+    raise ValueError("The data uses every token, which leaves none for the mask. Use less of it.")

@@ -1,0 +1,58 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.e2e import counting, oracle
+from tests.e2e.engines import accepted_by_position, generate, greedy, tiny_engine, tokens_of
+from tests.models import TINY_VOCAB, add_tokenizer
+
+VOLLEY = Path(sys.executable).with_name("volley")
+
+
+def tokens_a_step(target, spec):
+    prompts, answers = counting.prompts_and_answers()
+    spec = spec | {"speculator_options": {"adaptive": False}}
+    with tiny_engine(target, speculative_config=spec) as llm:
+        assert tokens_of(generate(llm, prompts, greedy(28))) == answers
+        return 1 + sum(accepted_by_position(llm))
+
+
+def test_a_killed_run_resumes_and_its_drafter_is_accepted_more_often(tmp_path):
+    model, data, out = str(tmp_path / "model"), tmp_path / "prompts.txt", tmp_path / "out"
+    counting.speaker().save_pretrained(model)
+    add_tokenizer(model)
+    texts = [text[: 3 + i % 12] for i, text in enumerate(counting.texts(120).tolist())]
+    data.write_text("".join(" ".join(f"w{token}" for token in text) + "\n" for text in texts))
+    command = [VOLLEY, "adapt", model, "--target", model, "--data", data, "--out", out]
+    command += ["--max-tokens", "32"]
+
+    # A short budget saves often.
+    with subprocess.Popen([*command, "--minutes", "1"]) as first:
+        while not (out / "unfinished/training.pt").exists():
+            assert first.poll() is None
+            time.sleep(0.02)
+        first.kill()
+    assert not (out / "config.json").exists()
+    second = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Resuming after" in second.stdout
+    assert "Training: 100%" in second.stderr
+    assert "Collecting" not in second.stderr
+    assert not (out / "unfinished").exists()
+
+    spec = json.loads(shlex.split(second.stdout.splitlines()[-1])[-1])
+    unadapted = Path(shutil.copytree(model, tmp_path / "unadapted"))
+    shutil.copy(out / "config.json", unadapted)
+    before, after = (tokens_a_step(model, spec | {"model": str(m)}) for m in (unadapted, out))
+    assert after > before + 1
+    (reported,) = (line for line in second.stdout.splitlines() if line.startswith("After"))
+    assert abs(float(reported.split()[-1]) - after) < 0.75
+
+    assert oracle.load(str(out)).config.pard_token == TINY_VOCAB - 4
+    assert oracle.pard_drafts(str(out), [10, 11, 12, 13, 14], 2) == [15, 16]
+    third = subprocess.run(command, capture_output=True, text=True)
+    assert third.returncode == 1
+    assert "already holds a finished model" in third.stderr
