@@ -6,10 +6,16 @@ BIN := $(VENV)/bin
 export VLLM_HOST_IP := 127.0.0.1
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo test lint setup
+.PHONY: demo drafter test lint setup
 
-demo: setup
-	@$(BIN)/python examples/demo.py
+demo: drafter
+	@$(BIN)/python examples/demo.py --parallel-drafter $(DRAFTER)
+
+# The shipped delta, merged into its base model.
+DRAFTER := build/SmolLM2-135M-PARD
+drafter: setup
+	@test -f $(DRAFTER)/config.json || \
+		$(BIN)/python -m vllm_volley.adapt.checkpoint drafters/SmolLM2-135M-PARD $(DRAFTER)
 
 # Longest first, since two run at a time.
 SUITES := spec_decode singlecard multicard ascend kernels ut
@@ -37,6 +43,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 setup: $(VENV)/.installed
 
@@ -56,6 +63,6 @@ $(BIN)/uv:
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*) | $(BIN)/uv
 	@echo "Installing vLLM and building the kernels in $(VENV). The first time takes a few minutes."
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--reinstall-package vllm-volley --editable '.[host,dev]'
+		--reinstall-package vllm-volley --editable '.[host,adapt,plot,dev]'
 	@touch $@
 endif

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace, rule: str, prompts: list[str]) -> tuple[list[s
     spec = {"method": "volley", "model": args.drafter, "num_speculative_tokens": args.drafts}
     llm = LLM(
         args.target,
-        speculative_config=spec | {"speculator_options": {"acceptance": rule}},
+        speculative_config=spec | {"speculator_options": {"acceptance": rule, "adaptive": False}},
         max_model_len=2048,
         max_num_seqs=16,
         disable_log_stats=False,

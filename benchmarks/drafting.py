@@ -78,6 +78,7 @@ def main() -> None:
 
     def start(drafter: str) -> LLM:
         spec = {"method": "volley", "model": drafter, "num_speculative_tokens": args.drafts}
+        spec["speculator_options"] = {"adaptive": False}
         return LLM(
             args.target,
             speculative_config=spec | {"speculator_options": args.options},

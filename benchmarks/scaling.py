@@ -82,7 +82,8 @@ def main() -> None:
     shapes.append((args.prompt, 10 * args.batch))
 
     print(f"{'':8}{'prompt':>7}{'batch':>6}{'ms':>8}{'growth':>8}{'MiB':>7}")
-    for name, spec in ("plain", None), ("volley", {"method": "volley", "model": args.drafter}):
+    fixed = {"method": "volley", "model": args.drafter, "speculator_options": {"adaptive": False}}
+    for name, spec in ("plain", None), ("volley", fixed):
         llm = LLM(
             args.target,
             speculative_config=spec,

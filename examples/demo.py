@@ -1,6 +1,6 @@
-"""Streams one answer without speculation and then with it, and compares the two.
+"""Streams one answer by plain, sequential and parallel decoding, and compares them.
 
-python examples/demo.py ["Your prompt"]
+python examples/demo.py ["Your prompt"] [--parallel-drafter FOLDER]
 """
 
 import argparse
@@ -20,10 +20,12 @@ PROMPT = "Write a Python function that merges two sorted lists, and explain how 
 class Answer:
     text: str
     tokens_per_second: float
+    tokens_per_step: float
     accepted_by_position: list[float]
 
 
-def stream(args: argparse.Namespace, speculative_config: dict[str, str] | None) -> Answer:
+def stream(args: argparse.Namespace, drafter: str | None) -> Answer:
+    speculative_config = {"method": "volley", "model": drafter} if drafter else None
     llm = LLM(
         args.target,
         speculative_config=speculative_config,
@@ -49,7 +51,7 @@ def stream(args: argparse.Namespace, speculative_config: dict[str, str] | None) 
 
     metrics = {metric.name: metric for metric in llm.get_metrics()}
     engine.engine_core.shutdown()
-    if num_tokens < 2:
+    if len(arrivals) < 2:
         raise SystemExit("The answer is too short to time. Try another prompt.")
     accepted = []
     if speculative_config:
@@ -57,7 +59,8 @@ def stream(args: argparse.Namespace, speculative_config: dict[str, str] | None) 
         accepted = [
             n / steps for n in metrics["vllm:spec_decode_num_accepted_tokens_per_pos"].values
         ]
-    return Answer(text, (num_tokens - 1) / (arrivals[-1] - arrivals[0]), accepted)
+    seconds, num_steps = arrivals[-1] - arrivals[0], len(arrivals) - 1
+    return Answer(text, (num_tokens - 1) / seconds, (num_tokens - 1) / num_steps, accepted)
 
 
 def main() -> None:
@@ -65,21 +68,26 @@ def main() -> None:
     parser.add_argument("prompt", nargs="?", default=PROMPT)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--parallel-drafter", help="such as the one that `make drafter` builds")
     parser.add_argument("--max-tokens", type=int, default=160)
     args = parser.parse_args()
 
-    print(f"Prompt: {args.prompt}\n\n--- Plain decoding: loading {args.target}", flush=True)
-    plain = stream(args, None)
-    print(f"\n--- Speculation: loading it again, with {args.drafter} to draft", flush=True)
-    fast = stream(args, {"method": "volley", "model": args.drafter})
+    print(f"Prompt: {args.prompt}\n\n--- Plain: loading {args.target}", flush=True)
+    answers = {"Plain": (plain := stream(args, None))}
+    for name, drafter in ("Sequential", args.drafter), ("Parallel", args.parallel_drafter):
+        if drafter:
+            print(f"\n--- {name}: loading it again, with {drafter} to draft", flush=True)
+            answers[name] = stream(args, drafter)
 
-    gain = fast.tokens_per_second / plain.tokens_per_second
-    print("\n--- Result")
-    print(f"Plain decoding        {plain.tokens_per_second:.1f} tokens/s")
-    print(f"Speculation           {fast.tokens_per_second:.1f} tokens/s ({gain:.2f}x)")
-    print("Accepted by position ", " ".join(f"{share:.0%}" for share in fast.accepted_by_position))
-    print("Texts match          ", "yes" if fast.text == plain.text else "NO")
-    if fast.text != plain.text:
+    print("\nDecoding    Tokens/s   Gain  Tokens a step  Same text  Accepted by position")
+    for name, answer in answers.items():
+        speed, same = answer.tokens_per_second, "yes" if answer.text == plain.text else "NO"
+        shares = " ".join(f"{share:.0%}" for share in answer.accepted_by_position)
+        gain = speed / plain.tokens_per_second
+        print(
+            f"{name:<12}{speed:8.1f}{gain:6.2f}x{answer.tokens_per_step:15.2f}{same:>11}  {shares}"
+        )
+    if any(answer.text != plain.text for answer in answers.values()):
         raise SystemExit(1)
 
 

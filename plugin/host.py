@@ -1,14 +1,30 @@
-"""The vLLM releases that Volley runs on, and a logger that writes to vLLM's log."""
+"""The vLLM releases that Volley runs on, its log, and the start of its workers."""
 
 import logging
+from collections.abc import Callable
 from importlib.metadata import version
 
 SUPPORTED_VERSION = "0.35"
 
 
+# The entry point leaves work here that only a worker should pay for.
+worker_hooks: list[Callable[[], None]] = []
+
+
+def start_worker() -> None:
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    for hook in worker_hooks:
+        hook()
+
+
+def is_supported(found: str) -> bool:
+    return found.split(".")[:2] == SUPPORTED_VERSION.split(".")
+
+
 def check_version() -> None:
-    found = version("vllm")
-    if found.split(".")[:2] != SUPPORTED_VERSION.split("."):
+    if not is_supported(found := version("vllm")):
         raise RuntimeError(
             f"Volley supports vLLM {SUPPORTED_VERSION}.x, but {found} is installed. Install "
             f"'vllm=={SUPPORTED_VERSION}.*', or set VOLLEY_BACKEND=off."

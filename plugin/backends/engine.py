@@ -10,7 +10,11 @@ from .. import spec_decode
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-RULES = ("exact", "rejection", "typical")
+# See `spec_decode.options`.
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "acceptance": ("exact", "rejection", "typical"),
+    "adaptive": (True, False),
+}
 SCHEDULERS = f"{spec_decode.__name__}.scheduler"
 
 # The host warns of any scheduler but its own, in case the user chose it by mistake.

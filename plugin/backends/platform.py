@@ -18,8 +18,7 @@ class OwnPlatform(Platform):
     # PlatformEnum.CPU would send the host to `_C` ops that its CUDA wheel lacks.
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
-    # See `spec_decode.options`.
-    speculator_choices: ClassVar[dict[str, tuple[str, ...]]] = {"acceptance": engine.RULES}
+    speculator_choices = engine.CHOICES
 
     limits: ClassVar[Limits]
     # Classes by name, since most processes should not import them.

@@ -1,10 +1,12 @@
-"""vLLM's model runner with Volley's acceptance rule."""
+"""vLLM's model runner with Volley's acceptance rule, and its scheduler's plans."""
 
 from typing import Any
 
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from ..spec_decode import acceptance
+from ..spec_decode.plan import Plan
+from ..spec_decode.proposer import Proposer
 
 
 class ModelRunner(GPUModelRunner):
@@ -16,3 +18,8 @@ class ModelRunner(GPUModelRunner):
             self.rejection_sampler = acceptance.choose(
                 self.rejection_sampler, self.speculative_config, self.device
             )
+
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.speculator, Proposer):
+            self.speculator.plan = getattr(scheduler_output, "volley_plan", Plan())
+        return super().execute_model(scheduler_output, *args, **kwargs)

@@ -14,6 +14,10 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _counts(text: str) -> list[int]:
+    return [_count(part.strip()) for part in text.split(",")]
+
+
 def _minutes(text: str) -> float:
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
@@ -30,6 +34,20 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the report as JSON")
 
 
+def _bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", help="the model to serve")
+    add("--draft", metavar="DRAFTER", help="default: drafts from each request's own text")
+    add("--drafts", type=_count, metavar="K", help="the most drafts a step (default: 5)")
+    add("--prompts", type=Path, metavar="FILE", help="default: eight built-in ones")
+    add("--limit", type=_count, metavar="N", help="use only the first prompts")
+    add("--concurrency", type=_counts, default=[1, 4, 16], metavar="N,N", help="default: 1,4,16")
+    add("--max-tokens", type=_count, default=128, metavar="N", help="of an answer (default: 128)")
+    add("--max-model-len", type=_count, metavar="N")
+    add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    add("--plot", type=Path, metavar="FILE", help="also draw it, as .png, .svg or .pdf")
+
+
 def _adapt(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("draft", metavar="DRAFT", help="a small model with the target's tokenizer")
@@ -43,6 +61,7 @@ def _adapt(parser: argparse.ArgumentParser) -> None:
 
 COMMANDS = {
     "doctor": (_doctor, "check the installation, the kernels, and whether two models fit"),
+    "bench": (_bench, "measure whether speculation helps a model on this machine"),
     "adapt": (_adapt, "turn a small model into a parallel drafter for a target"),
 }
 

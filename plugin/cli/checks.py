@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .. import envs, ops
+from .. import envs, host, ops
 from ..backends import selection
 from ..ops.trials import TRIALS
 from .doctor import REPORT_IT, Finding
@@ -47,7 +47,7 @@ def _patches() -> Iterator[Finding]:
     from ..patch import ledger
 
     try:
-        ledger.apply("other", worker=True)  # As the proposer does.
+        host.start_worker()  # As the proposer does.
     except RuntimeError as error:
         yield Finding("patches", "ledger", str(error), ok=False)
     for patch in ledger.PATCHES:

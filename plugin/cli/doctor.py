@@ -61,7 +61,7 @@ def _versions() -> Iterator[Finding]:
         except PackageNotFoundError:
             found = "not installed"
         detail = f"{found} (supported: {supported})" if supported else found
-        fits = name != "vllm" or found.startswith(f"{host.SUPPORTED_VERSION}.")
+        fits = name != "vllm" or host.is_supported(found)
         fix = "" if fits else f"Install 'vllm=={host.SUPPORTED_VERSION}.*'"
         yield Finding("versions", name, detail, fits, fix)
 

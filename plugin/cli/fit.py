@@ -24,32 +24,23 @@ def check(args: Namespace) -> Iterator[Finding]:
     spec = {"method": "volley", "model": args.draft} if args.draft else None
     try:
         config = EngineArgs(args.target, speculative_config=spec, **settings).create_engine_config()
-    except pydantic.ValidationError as error:
-        problem = " ".join(part["msg"].removeprefix("Value error, ") for part in error.errors())
-        yield Finding("models", "config", " ".join(problem.split()), ok=False)
-        return
     except (ValueError, OSError, RuntimeError) as error:
-        yield Finding("models", "config", " ".join(str(error).split()), ok=False)
+        problem = str(error)
+        if isinstance(error, pydantic.ValidationError):
+            problem = " ".join(part["msg"].removeprefix("Value error, ") for part in error.errors())
+        yield Finding("models", "config", " ".join(problem.split()), ok=False)
         return
 
     target = config.model_config
     yield Finding("models", "target", f"{target.architecture}, {target.max_model_len} tokens")
     parts: list[Part] = [(target, config.parallel_config, drafters.Sequential(target.hf_config))]
     if spec := config.speculative_config:
-        yield _drafter(spec)
-        parts.append(_part(spec))
+        draft, parallel = spec.draft_model_config, spec.draft_parallel_config
+        kind = drafters.recognise(draft.hf_config)
+        layout = f"K up to {spec.num_speculative_tokens}, draft TP {parallel.tensor_parallel_size}"
+        yield Finding("models", "drafter", f"{kind.name}, {layout}; its vocabulary fits")
+        parts.append((draft, parallel, kind))
     yield _memory(config, parts)
-
-
-def _part(spec: Any) -> Part:
-    draft = spec.draft_model_config
-    return draft, spec.draft_parallel_config, drafters.recognise(draft.hf_config)
-
-
-def _drafter(spec: Any) -> Finding:
-    _, parallel, kind = _part(spec)
-    layout = f"K = {spec.num_speculative_tokens}, draft TP {parallel.tensor_parallel_size}"
-    return Finding("models", "drafter", f"{kind.name}, {layout}; its vocabulary fits")
 
 
 def _memory(config: Any, parts: list[Part]) -> Finding:

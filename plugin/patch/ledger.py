@@ -8,6 +8,8 @@ from ..host import SUPPORTED_VERSION
 from . import (
     beam_allowlists,
     draft_block_size,
+    gauges,
+    graph_lengths,
     kv_block_copies,
     ngram_without_triton,
     no_mapped_memory,
@@ -26,6 +28,8 @@ PATCHES = (
     older_spellings.PATCH,
     p_eagle_as_model.PATCH,
     beam_allowlists.PATCH,
+    gauges.PATCH,
+    graph_lengths.PATCH,
     sleeping_queues.PATCH,
     whole_sequences.PATCH,
     draft_block_size.PATCH,
@@ -49,7 +53,7 @@ def apply(backend: str, *, worker: bool = False, patches: tuple[Patch, ...] = PA
         and (worker or not patch.worker_only)
     ]
     # Every target is checked before any is touched.
-    for patch, owner, name in [(patch, *_find(patch)) for patch in due]:
+    for patch, owner, name in [(patch, *find(patch)) for patch in due]:
         setattr(owner, name, patch.replace(getattr(owner, name)))
         _applied.add(patch.name)
 
@@ -58,7 +62,7 @@ def is_applied(patch: Patch) -> bool:
     return patch.name in _applied
 
 
-def _find(patch: Patch) -> tuple[Any, str]:
+def find(patch: Patch) -> tuple[Any, str]:
     module, _, path = patch.target.partition(":")
     holder, _, name = path.rpartition(".")
     try:

@@ -88,7 +88,7 @@ class TypicalAcceptance(ExactAcceptance):
 
 
 def choose(host_rule: RejectionSampler, spec: SpeculativeConfig, device: torch.device) -> Any:
-    options = Options.parse(spec.speculator_options)
+    options = Options.of(spec)
     if options.acceptance == "typical":
         return TypicalAcceptance(host_rule.sampler, spec, device, options=options)
     if options.acceptance == "exact":

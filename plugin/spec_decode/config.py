@@ -21,7 +21,6 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 )
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
-from ..host import logger
 from . import drafters, ranks, vocabulary
 from .options import Options
 
@@ -45,7 +44,7 @@ class VolleyConfig(SpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
-        rule = Options.parse(spec.speculator_options).acceptance
+        rule = Options.of(spec).acceptance
         for in_use, what in (
             (spec.rejection_sample_method != "standard", "rejection_sample_method"),
             (spec.target_model_config.enable_trace_replay, "--enable-trace-replay"),
@@ -90,10 +89,6 @@ class NgramConfig(NgramSpeculatorConfig):
         if spec.prompt_lookup_min is None and spec.prompt_lookup_max is None:
             spec.prompt_lookup_min, spec.prompt_lookup_max = 1, 5
         super().configure(spec)
-        logger.info(
-            "Volley drafts %d tokens a step from each request's own text.",
-            spec.num_speculative_tokens,
-        )
 
 
 class _CheckpointConfig(DraftModelSpeculatorConfig):

@@ -29,8 +29,8 @@ class Options(NamedTuple):
     posterior_alpha: float = 0.3
 
     @classmethod
-    def parse(cls, given: dict[str, Any] | None) -> Options:
-        given = given or {}
+    def of(cls, spec: Any) -> Options:
+        given = spec.speculator_options or {}
         choices = HOST_CHOICES | getattr(type(current_platform), "speculator_choices", {})
         for name, value in given.items():
             if name not in cls._fields:
@@ -47,7 +47,22 @@ class Options(NamedTuple):
                     f"speculator_options: '{name}' cannot be {value!r} on this backend. "
                     f"Set it to one of: {', '.join(map(json.dumps, choices[name]))}."
                 )
-        return cls(**{name: values[0] for name, values in choices.items()} | given)
+        options = cls(**{name: values[0] for name, values in choices.items()} | given)
+        if conflict := _needs_a_fixed_length(spec):
+            if given.get("adaptive"):
+                raise ValueError(f'"adaptive" cannot be true with {conflict}. Remove one of them.')
+            return options._replace(adaptive=False)
+        if options.acceptance != "exact" and "adaptive" not in given:
+            return options._replace(adaptive=False)  # A seed's text would depend on the clock.
+        return options
+
+
+def _needs_a_fixed_length(spec: Any) -> str | None:
+    if spec.num_speculative_tokens_per_batch_size:
+        return "num_speculative_tokens_per_batch_size"
+    if spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe:
+        return "a mixture of experts under data parallelism, whose ranks wait for each other"
+    return None
 
 
 def _check_posterior(name: str, value: Any, acceptance: str | None) -> None:

@@ -22,12 +22,11 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
     CudaGraphManager,
     prepare_inputs_to_capture,
 )
-from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
 from .. import ops
 from ..host import logger
-from . import drafters, ranks
+from . import drafters, plan, ranks
 from .options import Options
 from .sampling import DraftSampler
 
@@ -41,6 +40,8 @@ class DraftPass(NamedTuple):
     first_positions: Tensor
     num_kept: Tensor
     next_tokens: Tensor
+    source_ids: Tensor
+    source_starts: Tensor
 
 
 class PassRunner(StandaloneARSpeculator):
@@ -49,7 +50,7 @@ class PassRunner(StandaloneARSpeculator):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.drafter = drafters.recognise(self.draft_model_config.hf_config)
-        self.options = Options.parse(self.speculative_config.speculator_options)
+        self.options = Options.of(self.speculative_config)
         self.context_len = self.speculative_config.speculator_config.draft_context_len
         # Under the target's parallel config, a pass would wait for every data-parallel rank.
         self.pass_config = copy.copy(vllm_config)
@@ -89,7 +90,8 @@ class PassRunner(StandaloneARSpeculator):
                 support.min_cg_attn_backend,
             )
         num_drafts = self.num_speculative_steps
-        rows = [1 + num_drafts + self.drafter.extra_rows(num_drafts)]
+        extra = self.drafter.extra_rows(num_drafts)
+        rows = [1 + k + extra for k in plan.lengths(self.vllm_config)]
         if self.drafts_a_pass < num_drafts:
             rows.append(1)
         self.graphs = CudaGraphManager(
@@ -121,16 +123,16 @@ class PassRunner(StandaloneARSpeculator):
             self.graphs.capture(dummy_pass, "Capturing Volley's draft passes")
 
     def run_pass(
-        self, batch: InputBatch, inputs: DraftPass, features: Tensor | None, first: int, count: int
+        self, inputs: DraftPass, features: Tensor | None, first: int, count: int
     ) -> Tensor:
         """Returns `count` drafts for each request, from draft number `first` on."""
-        num_reqs, starts = batch.num_reqs, np.append(0, inputs.num_rows.cumsum()).astype(np.int32)
-        num_rows = int(starts[-1])
+        starts = np.append(0, inputs.num_rows.cumsum()).astype(np.int32)
+        num_reqs, num_rows = len(inputs.num_rows), int(starts[-1])
         shape = BatchExecutionDescriptor(CUDAGraphMode.NONE, num_rows, num_reqs)
         if count == self.drafts_a_pass and np.ptp(inputs.num_rows) == 0:
             shape = self.graphs.dispatch(num_reqs, num_rows, num_rows // num_reqs, 0)
 
-        self._lay_out(batch, inputs, features, starts, shape, count)
+        self._lay_out(inputs, features, starts, shape, count)
         self.first_draft.fill_(first)
         slots = self.expanded_slot_mappings[:, : shape.num_tokens]
         seq_lens = torch.from_numpy(inputs.max_seq_lens)
@@ -147,14 +149,13 @@ class PassRunner(StandaloneARSpeculator):
 
     def _lay_out(
         self,
-        batch: InputBatch,
         inputs: DraftPass,
         features: Tensor | None,
         starts: np.ndarray,
         shape: BatchExecutionDescriptor,
         count: int,
     ) -> None:
-        num_reqs, num_rows, buffers = batch.num_reqs, int(starts[-1]), self.input_buffers
+        num_reqs, num_rows, buffers = len(inputs.num_rows), int(starts[-1]), self.input_buffers
         padded = np.pad(starts, (0, shape.num_reqs - num_reqs), mode="edge")
         async_tensor_h2d(padded, out=buffers.query_start_loc[: len(padded)])
         source_rows = self.expanded_input_ids.new_empty(num_rows)
@@ -168,8 +169,8 @@ class PassRunner(StandaloneARSpeculator):
                 self.sample_indices[: num_reqs * count].view(num_reqs, count),
                 buffers.query_start_loc[: num_reqs + 1],
                 inputs.first_positions,
-                batch.input_ids,
-                batch.query_start_loc[:num_reqs],
+                inputs.source_ids,
+                inputs.source_starts,
                 inputs.num_kept,
                 inputs.next_tokens,
                 self.drafter.mask_token_id,

@@ -14,12 +14,15 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.states import RequestState
 
-from ..host import logger
-from ..patch import ledger
-from . import ranks, weights
+from .. import host
+from . import ranks, startup, weights
 from .passes import DraftPass, PassRunner
+from .plan import Plan
 
 
 class Proposer(PassRunner):
@@ -28,17 +31,15 @@ class Proposer(PassRunner):
     # And this where attention takes lengths from the host. A sequential drafter then waits once.
     needs_exact_lengths = False
 
-    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
         super().__init__(vllm_config, device)
-        ledger.apply("other", worker=True)  # Only Volley's own device layers have applied these.
+        host.start_worker()  # Only Volley's own device layers have done so by now.
         weights.check(self.drafter, vllm_config)
-        logger.info(
-            "Volley drafts %d tokens a step: %s drafter, %s weights, %s acceptance.",
-            self.num_speculative_steps,
-            self.drafter.name,
-            self.options.draft_weights,
-            self.options.acceptance,
-        )
+        self.history, self.plan = req_states.all_token_ids, Plan()
+        if not hasattr(type(current_platform), "speculator_choices"):  # Ours announce themselves.
+            startup.announce(vllm_config, type(current_platform).__name__, "reference kernels")
 
     def load_draft_model(
         self, target_model: nn.Module, target_attn_layer_names: set[str]
@@ -74,6 +75,12 @@ class Proposer(PassRunner):
         all_drafts = self.draft_tokens[: batch.num_reqs]
         if dummy_run and not is_profile and self.dp_size > 1:
             return all_drafts  # An idle rank, which runs only so that others can use its experts.
+        if self.plan.rests:
+            return all_drafts
+        if self.plan.unread and self.drafter.attends and not self.drafter.shift:
+            self._catch_up(batch)
+        if num_speculative_tokens and self.drafter.parallel and self.graphs.needs_capture():
+            num_speculative_tokens = None  # Its graphs draft all K, and spare rows cost little.
         drafts = all_drafts[:, :num_speculative_tokens]
         self._copy_request_inputs(batch.num_reqs, states, temperature, seeds, dummy_run)
         newest = torch.where(
@@ -89,7 +96,7 @@ class Proposer(PassRunner):
             hidden = last_hidden_states.new_zeros(all_drafts.numel(), self.hidden_size)
             self.sample(self.model.compute_logits(hidden), torch.zeros_like(all_drafts), 0)
         elif drafts.numel() or not self._all_past_context(inputs):
-            self._draft_with_cache(drafts, batch, inputs, features)
+            self._draft_with_cache(drafts, inputs, features)
         if drafts.numel() and ranks.is_replicated(self.speculative_config):
             self._follow_first_rank(all_drafts, states)
         return all_drafts
@@ -105,17 +112,46 @@ class Proposer(PassRunner):
         starts = inputs.max_seq_lens - inputs.num_rows
         return self.context_len is not None and starts.min() >= self.context_len
 
-    def _draft_with_cache(
-        self, drafts: Tensor, batch: InputBatch, inputs: DraftPass, features: Tensor | None
-    ) -> None:
+    def _catch_up(self, batch: InputBatch) -> None:
+        """Reads the text that went by while it rested, as much a pass as the buffers hold.
+
+        A pass has a row for every request. One with nothing left to read gets its first row of
+        this step, which the first pass then overwrites.
+        """
+        num_reqs, unread = batch.num_reqs, {name: end - at for name, at, end in self.plan.unread}
+        ends = batch.seq_lens_cpu_upper_bound.numpy()[:num_reqs]
+        ends = ends - np.diff(batch.query_start_loc_np[: num_reqs + 1])
+        left = np.array([unread.get(name, 0) for name in batch.req_ids])
+        while left.any():
+            before = left.cumsum() - left
+            taken = np.clip(self.max_num_tokens - num_reqs - before, 1, None).clip(max=left)
+            rows, firsts = np.maximum(taken, 1), ends - left
+            starts = rows.cumsum() - rows
+            places = np.repeat([batch.idx_mapping_np, firsts - starts], rows, axis=1)
+            places[1] += np.arange(rows.sum())
+            states, positions = async_tensor_h2d(places, self.device, torch.int64)
+            counts = async_tensor_h2d(np.stack([rows, starts]), self.device, torch.int32)
+            inputs = DraftPass(
+                num_rows=rows,
+                max_seq_lens=(firsts + rows).astype(np.int32),
+                first_positions=positions[counts[1]],
+                num_kept=counts[0],
+                next_tokens=torch.zeros_like(self.pass_tokens[:num_reqs]),
+                source_ids=self.history.gpu[states, positions],
+                source_starts=counts[1],
+            )
+            self.run_pass(inputs, None, 0, 0)
+            left -= taken
+
+    def _draft_with_cache(self, drafts: Tensor, inputs: DraftPass, features: Tensor | None) -> None:
         count = min(self.drafts_a_pass, drafts.shape[1])
-        drafts[:, :count] = self.run_pass(batch, inputs, features, 0, count)
+        drafts[:, :count] = self.run_pass(inputs, features, 0, count)
         if self.needs_exact_lengths and count < drafts.shape[1]:
             spare = inputs.num_rows - 1 - inputs.num_kept.numpy(force=True)
             inputs = inputs._replace(max_seq_lens=inputs.max_seq_lens - spare.clip(min=0))
         for done in range(count, drafts.shape[1]):
             inputs = self._next_pass(inputs)
-            drafts[:, done : done + 1] = self.run_pass(batch, inputs, features, done, 1)
+            drafts[:, done : done + 1] = self.run_pass(inputs, features, done, 1)
 
     def _draft_from_state(
         self, drafts: Tensor, batch: InputBatch, inputs: DraftPass, hidden: Tensor
@@ -140,13 +176,15 @@ class Proposer(PassRunner):
             first_positions=batch.positions[starts[:-1]],
             num_kept=starts.diff() - num_rejected,
             next_tokens=newest,
+            source_ids=batch.input_ids,
+            source_starts=starts[:-1],
         )
 
     def _next_pass(self, last: DraftPass) -> DraftPass:
         """At the end of the context it stays in place: the scheduler drops those drafts."""
         num_reqs = len(last.num_rows)
         positions = self.expanded_positions[self.sample_indices[:num_reqs]]
-        return DraftPass(
+        return last._replace(
             num_rows=np.ones_like(last.num_rows),
             max_seq_lens=np.minimum(last.max_seq_lens + 1, self.max_model_len),
             first_positions=(positions + 1).clamp(max=self.max_model_len - 1),

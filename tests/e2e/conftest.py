@@ -8,6 +8,15 @@ from vllm.utils import system_utils
 from tests.models import make_tiny
 
 
+@pytest.fixture(scope="session")
+def shipped_drafter(tmp_path_factory, pytestconfig):
+    from vllm_volley.adapt import checkpoint
+
+    folder = tmp_path_factory.mktemp("shipped")
+    checkpoint.merge(pytestconfig.rootpath / "drafters/SmolLM2-135M-PARD", folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _worker_imported(tmp_path_factory):
     """Engines fork from this process, so each starts in a third of the time."""

@@ -70,6 +70,6 @@ def wrong_drafts(drafter, steps, limit=SMALL["max_model_len"]):
     return [
         (context, drafts)
         for context, drafts in guesses
-        if (usable := min(K, limit - len(context))) > 0
+        if (usable := min(len(drafts), limit - len(context))) > 0
         and drafts[:usable] != drafter.drafts(context, usable)
     ]

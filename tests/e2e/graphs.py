@@ -36,6 +36,7 @@ def imitate_a_gpu(proposer, emulated_kernels):
     config = proposer.vllm_config.compilation_config
     config.decode_cudagraph_capture_request_sizes, config.max_cudagraph_capture_size = [2, 6], 64
     with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(config, "cudagraph_mode", CUDAGraphMode.FULL))
         patches.enter_context(
             mock.patch("vllm_volley.spec_decode.passes.CudaGraphManager", Replays)
         )

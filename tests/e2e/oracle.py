@@ -27,3 +27,17 @@ def greedy_tokens(model, prompt, count):
 def pard_drafts(model, context, count):
     masks = [load(model).config.pard_token] * (count - 1)
     return load(model)(torch.tensor([context + masks])).logits[0, -count:].argmax(-1).tolist()
+
+
+def pard_acceptance(model, prompts, answers, count):
+    """The share of steps that accept each draft, where the target gives these answers."""
+    runs = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        known = 1
+        while known < len(answer):
+            drafts, run = pard_drafts(model, prompt + answer[:known], count), 0
+            while run < count and answer[known + run : known + run + 1] == [drafts[run]]:
+                run += 1
+            runs.append(run)
+            known += run + 1
+    return [sum(run > position for run in runs) / len(runs) for position in range(count)]

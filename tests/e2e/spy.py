@@ -41,7 +41,7 @@ class DraftSpy:
             for state, row in zip(batch.idx_mapping, drafts, strict=True):
                 if (length := int(states.total_len.gpu[state])) > states.prefill_len.gpu[state]:
                     context = states.all_token_ids.gpu[state, :length].tolist()
-                    guesses.append((context, row.tolist()))
+                    guesses.append((context, row[:num_speculative_tokens].tolist()))
                     text = next((text for text in texts if text[:length] == context), [])
                     steered = text[length:][: len(row)]
                     num_right = len(row) if all_right else rng.randint(0, len(row))
@@ -60,6 +60,15 @@ class DraftSpy:
 
     def stop_watching(self):
         vars(self.model_runner.speculator).pop("propose", None)
+
+    def count_draft_rows(self):
+        self.draft_rows = []
+        self.get_draft_model().register_forward_pre_hook(
+            lambda _, __, inputs: self.draft_rows.append(len(inputs["positions"])), with_kwargs=True
+        )
+
+    def counted_draft_rows(self):
+        return sum(self.draft_rows)
 
     def imitate_a_gpu(self, emulated_kernels):
         graphs.imitate_a_gpu(self.model_runner.speculator, emulated_kernels)

@@ -5,10 +5,11 @@ import sys
 from tests.models import SMOLLM
 
 
-def test_demo_streams_both_answers_and_compares_them(pytestconfig):
+def test_demo_streams_three_answers_and_compares_them(pytestconfig, shipped_drafter):
     demo = [sys.executable, pytestconfig.rootpath / "examples/demo.py", "Name France's capital."]
-    output = subprocess.check_output([*demo, "--target", SMOLLM, "--max-tokens", "24"], text=True)
-    assert output.count("Paris") >= 2
-    assert len(re.findall(r"[\d.]+ tokens/s", output)) == 2
-    assert re.search(r"Accepted by position +(\d+% ?){5}\n", output)
-    assert re.search("Texts match +yes", output)
+    demo += ["--target", SMOLLM, "--parallel-drafter", shipped_drafter, "--max-tokens", "24"]
+    output = subprocess.check_output(demo, text=True)
+    assert output.count("Paris") >= 3
+    assert re.search(r"^Plain +[\d.]+ +1\.00x +1\.00 +yes *$", output, re.M)
+    for name in ("Sequential", "Parallel"):
+        assert re.search(rf"^{name} +[\d.]+ +[\d.]+x +[\d.]+ +yes +(\d+% ?){{5}}$", output, re.M)

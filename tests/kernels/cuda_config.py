@@ -77,6 +77,8 @@ def main(folder):
     platform = vllm.platforms.current_platform
     assert type(platform).__module__ == "vllm_volley.backends.cuda.platform"
     assert platform.is_cuda()
+    from vllm_volley.spec_decode import options
+
     for kind, make in KINDS.items():
         spec = {"method": "volley", "model": make(folder / kind, target).path}
         config = dataclasses.replace(configure(target, speculative_config=spec))
@@ -87,11 +89,11 @@ def main(folder):
             "AsyncScheduler",
         ), kind
         assert config.compilation_config.cudagraph_mode.has_full_cudagraphs(), kind
+        assert options.Options.of(config.speculative_config)[:3] == ("exact", True, "original")
 
     from vllm_volley.backends.cuda.worker import CudaWorker, ModelRunner
-    from vllm_volley.spec_decode import acceptance, config, options, passes, proposer, scheduler
+    from vllm_volley.spec_decode import acceptance, config, passes, proposer, scheduler
 
-    assert options.Options.parse(None)[:3] == ("exact", False, "original")
     for ours in (
         type(platform),
         CudaWorker,

@@ -4,11 +4,11 @@ from unittest import mock
 
 import pytest
 from vllm import EngineArgs
-from vllm.config import KVTransferConfig
+from vllm.config import CUDAGraphMode, KVTransferConfig
 
 from tests import heads
 from tests.models import DEEPSEEK, SMOLLM, TINY_VOCAB, add_tokenizer, make_tiny
-from vllm_volley.spec_decode import options
+from vllm_volley.spec_decode import options, plan
 
 TP2 = {"tensor_parallel_size": 2}
 NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -36,7 +36,32 @@ def test_a_drafter_needs_no_other_setting(configure):
     spec = configure(drafter={}).speculative_config
     assert spec.num_speculative_tokens == 5
     assert spec.max_num_new_slots_for_drafting == 1
-    assert options.Options.parse(spec.speculator_options) == ("exact", False, "int8", 0.09, 0.3)
+    assert options.Options.of(spec) == ("exact", True, "int8", 0.09, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("spec", "graphs", "lengths"),
+    [
+        ({}, "NONE", [0, 1, 2, 3, 4, 5]),
+        ({"num_speculative_tokens": 8}, "FULL_DECODE_ONLY", [0, 2, 4, 8]),
+        ({"speculator_options": {"adaptive": False}}, "FULL_DECODE_ONLY", [5]),
+        ({"speculator_options": {"acceptance": "rejection"}}, "NONE", [5]),
+        (typical(adaptive=True), "FULL_DECODE_ONLY", [0, 2, 3, 5]),
+    ],
+)
+def test_each_length_that_may_be_chosen_has_graphs(spec, graphs, lengths, configure):
+    config = configure(drafter={}, **spec)
+    config.compilation_config.cudagraph_mode = CUDAGraphMode[graphs]
+    assert plan.lengths(config) == lengths
+    rows = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+    assert list(rows) == [1 + k for k in lengths]
+
+
+def test_a_table_of_lengths_is_followed_unless_adaptive_is_asked_for_too(configure):
+    table = {"drafter": {}, "num_speculative_tokens_per_batch_size": [(1, 8, 3)]}
+    assert not plan.is_adaptive(configure(**table))
+    with pytest.raises(ValueError, match="cannot be true with num_speculative_tokens_per_batch"):
+        configure(**table, speculator_options={"adaptive": True})
 
 
 @pytest.mark.parametrize(
@@ -173,11 +198,13 @@ def test_tokenizers_may_differ_only_in_their_special_tokens(configure, tmp_path)
         draft_with(["w0", "w2", "w1", *words[3:]])
 
 
-def test_another_platform_gets_only_what_the_host_can_do(monkeypatch):
+def test_another_platform_gets_only_what_the_host_can_do(monkeypatch, configure):
+    spec = configure(drafter={}).speculative_config
     monkeypatch.setattr(options, "current_platform", object())
-    assert options.Options.parse(None)[:3] == ("rejection", False, "original")
+    assert options.Options.of(spec)[:3] == ("rejection", False, "original")
+    spec.speculator_options = {"draft_weights": "int8"}
     with pytest.raises(ValueError, match="cannot be 'int8' on this backend"):
-        options.Options.parse({"draft_weights": "int8"})
+        options.Options.of(spec)
 
 
 @pytest.mark.parametrize(

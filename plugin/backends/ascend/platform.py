@@ -8,7 +8,7 @@ import torch
 from torch_npu import npu
 
 from ... import backends
-from ...host import logger
+from ...host import logger, start_worker
 from ..platform import OwnPlatform
 from .limits import BLOCK_SIZE, DTYPES, limits
 
@@ -49,11 +49,10 @@ class AscendPlatform(OwnPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from ...patch import ledger
         from . import host_kernels
 
         host_kernels.install()
-        ledger.apply("ascend", worker=True)
+        start_worker()
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -14,6 +14,7 @@ from vllm.v1.worker.utils import request_memory
 from ...host import logger
 from ...ops import ascend
 from ...spec_decode.proposer import Proposer
+from ...spec_decode.startup import announce
 from ..worker import OwnWorker
 from . import layers
 from .limits import limits
@@ -38,8 +39,7 @@ class AscendWorker(OwnWorker):
                 name,
                 problem,
             )
-        if not problems:
-            logger.info("Volley Ascend backend: the Ascend C kernels match their references.")
+        announce(self.vllm_config, "Ascend", "Triton kernels" if problems else "Ascend C kernels")
 
     def _init_workspace_and_model_runner(self) -> None:
         npu.empty_cache()

@@ -37,10 +37,8 @@ class Stack:
 
     def __init__(self, matrices: Tensor) -> None:
         shape = len(matrices), *packed_shape(matrices[0])
-        (self.weights,), self.outputs = (
-            allocate_together([shape], matrices.dtype),
-            matrices.shape[1],
-        )
+        (self.weights,) = allocate_together([shape], matrices.dtype)
+        self.outputs = matrices.shape[1]
         for matrix, into in zip(matrices, self.weights, strict=True):
             pack(matrix, into)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
+from ... import host
 from ..platform import OwnPlatform
 from . import memory, sharing
 from .limits import limits
@@ -40,11 +41,10 @@ class CpuPlatform(OwnPlatform):
         # imported, and this is the first hook that runs in workers alone.
         import vllm.v1.worker.cpu.shm  # noqa: F401
 
-        from ...patch import ledger
         from .. import host_kernels
 
         host_kernels.install()
-        ledger.apply("cpu", worker=True)
+        host.start_worker()
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -9,6 +9,7 @@ from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 from ...host import logger
 from ...ops import cpu
 from ...spec_decode.proposer import Proposer
+from ...spec_decode.startup import announce
 from ..worker import OwnWorker
 from . import layers, memory, sharing
 from .limits import limits
@@ -37,11 +38,8 @@ class CpuWorker(OwnWorker):
             int8 = isinstance(proposer, Proposer) and proposer.options.draft_weights == "int8"
             pack_model(drafter, proposer.draft_model_config, int8=int8)
         torch.set_num_threads(sharing.thread_count(sharing.workers(self.vllm_config)))
-        logger.info(
-            "Volley CPU backend: %s kernels on %d threads.",
-            cpu.library.chosen(),
-            torch.get_num_threads(),
-        )
+        kernels = f"{cpu.library.chosen()} kernels on {torch.get_num_threads()} threads"
+        announce(self.vllm_config, "CPU", kernels)
 
     def determine_available_memory(self) -> int:
         available = memory.measure().share(sharing.workers(self.vllm_config))

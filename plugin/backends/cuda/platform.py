@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from vllm.platforms import cuda
 
@@ -16,8 +16,7 @@ WORKER = f"{__package__}.worker.CudaWorker"
 
 
 class CudaPlatform(cuda.CudaPlatform):
-    # See `spec_decode.options`.
-    speculator_choices: ClassVar[dict[str, tuple[str, ...]]] = {"acceptance": engine.RULES}
+    speculator_choices = engine.CHOICES
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:

@@ -4,6 +4,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from ...host import logger
 from ...ops import cuda
+from ...spec_decode.startup import announce
 from ..runner import ModelRunner
 
 
@@ -16,6 +17,5 @@ class CudaWorker(Worker):
                 "vllm-volley from source with an nvcc that suits the driver.",
                 problem,
             )
-        else:
-            logger.info("Volley CUDA backend: compiled kernels.")
+        announce(self.vllm_config, "CUDA", "Triton kernels" if problem else "compiled kernels")
         return ModelRunner(self.vllm_config, self.device)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.e2e.engines import cpu_only
+from tests.e2e.engines import cpu_only, volley
 from tests.e2e.server import VLLM, metric, server
 from tests.models import SMOLLM
 
@@ -19,7 +19,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France? Describe
 
 @pytest.fixture(scope="module")
 def url():
-    with server(SMOLLM, {"method": "volley", "model": SMOLLM}) as url:
+    with server(SMOLLM, volley(SMOLLM, 5)) as url:
         yield url
 
 
@@ -43,6 +43,7 @@ def test_a_client_streams_an_answer_made_with_speculation(chat, url):
     assert "Paris" in "".join(pieces)
     assert "".join(pieces) == text_of(chat())
     assert metric(url, "spec_decode_num_accepted_tokens_total") > 0
+    assert metric(url, "volley_num_drafts") == 5
 
 
 def test_a_request_can_turn_drafting_off_for_itself(chat, url):

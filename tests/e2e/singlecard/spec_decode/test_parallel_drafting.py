@@ -1,12 +1,26 @@
-"""Drafters trained here, on a language in which two tokens decide all that follow."""
+"""Drafters that have learned something: two trained here, and the one that is shipped."""
 
 import pytest
 import torch.nn.functional as F
+from transformers import AutoTokenizer
 
 from tests import heads
+from tests.e2e import oracle
 from tests.e2e.counting import K, llama, prompts_and_answers, speaker, train
 from tests.e2e.drafting import PARD, watch
 from tests.e2e.engines import accepted_by_position, generate, greedy, tiny_engine, tokens_of, volley
+from tests.models import SMOLLM
+
+REAL_PROMPTS = [
+    task.format(subject)
+    for task in (
+        "Describe {}.",
+        "List three facts about {}.",
+        "Why does {} matter?",
+        "# Notes on {}",
+    )
+    for subject in ("the ocean", "binary search", "compound interest", "the Silk Road")
+]
 
 
 @pytest.fixture(scope="module")
@@ -39,17 +53,30 @@ def p_eagle(trained_target, tmp_path_factory):
     return heads.save(tmp_path_factory.mktemp("p_eagle"), *head.checkpoint())
 
 
-@pytest.mark.parametrize("drafter", ["pard", "p_eagle"])
-def test_parallel_drafting_acceptance(drafter, trained_target, request):
-    prompts, answers = prompts_and_answers()
-    spec = volley(request.getfixturevalue(drafter), K)
-    with tiny_engine(trained_target[1], speculative_config=spec) as llm:
-        results, steps = watch(llm, prompts, greedy(28))
+@pytest.mark.parametrize("drafter", ["pard", "p_eagle", "shipped_drafter"])
+def test_parallel_drafting_acceptance(drafter, request):
+    is_real = drafter == "shipped_drafter"
+    if is_real:  # Its base model stands in for the target, which is too slow for a test.
+        target, num_drafts, tokenizer = SMOLLM, 4, AutoTokenizer.from_pretrained(SMOLLM)
+        prompts = [tokenizer.encode(f"{it}\n\n") for it in REAL_PROMPTS]
+    else:
+        target, num_drafts = request.getfixturevalue("trained_target")[1], K
+        prompts, answers = prompts_and_answers()
+    path = request.getfixturevalue(drafter)
+    spec = volley(path, num_drafts, **{"draft_weights": "original"} if is_real else {})
+    with tiny_engine(target, speculative_config=spec) as llm:
+        results, steps = watch(llm, prompts, greedy(20 if is_real else 28))
         shares = accepted_by_position(llm)
-    assert tokens_of(results) == answers
-    assert len(shares) == K
-    assert min(shares) > 0.9, shares
+    assert len(shares) == num_drafts
     assert {(passes, updates) for passes, updates, _ in steps} == {(1, 1)}
+    if is_real:
+        expected = oracle.pard_acceptance(path, prompts, tokens_of(results), num_drafts)
+        # Near ties, and each answer's last step: the loop cannot judge drafts past its end.
+        assert shares == pytest.approx(expected, abs=0.05)
+        assert shares[1] > 0.25
+    else:
+        assert tokens_of(results) == answers
+        assert min(shares) > 0.9, shares
 
 
 def test_the_hosts_eagle3_runs_the_same_head_in_sequence(trained_target, p_eagle):

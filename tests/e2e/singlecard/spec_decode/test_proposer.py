@@ -53,7 +53,7 @@ def test_other_settings_give_the_same_text(spec, arguments, target, plain):
 @pytest.mark.parametrize(
     "spec",
     [
-        {"method": "volley"},
+        volley(None, 5),
         {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2},
     ],
     ids=["volley", "ngram"],

@@ -1,0 +1,1 @@
+"""`volley bench`: whether speculation helps a model, on some prompts, on this machine."""

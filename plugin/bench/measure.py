@@ -1,0 +1,135 @@
+"""Runs the prompts through one engine, with speculation off and on in turn.
+
+With a request's switch off the drafter rests, so one copy of the target serves both sides.
+"""
+
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..conversations import Conversation, tokenize
+
+# The steps over which a step's time is split.
+SPLIT_STEPS = 6
+
+
+class Reply(NamedTuple):
+    tokens: list[int]
+    # Since its batch was sent.
+    first_seconds: float
+    last_seconds: float
+    # Those that gave it tokens.
+    num_steps: int
+
+
+class Engine:
+    def __init__(self, target: str, spec: dict[str, Any], **arguments: Any) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        from vllm import LLM
+
+        self.llm = LLM(
+            target,
+            speculative_config=dict(spec),
+            enable_prefix_caching=False,  # The second side would find the first one's prompts.
+            disable_log_stats=False,
+            use_tqdm_on_load=False,
+            worker_extension_cls=f"{__package__}.timers.Timers",
+            **arguments,
+        )
+        self.core, self.names = self.llm.llm_engine, map(str, itertools.count())
+
+    def tokenize(self, conversations: list[Conversation]) -> list[list[int]]:
+        return [tokenize(self.llm.get_tokenizer(), messages) for messages in conversations]
+
+    def run(self, prompts: list[list[int]], max_tokens: int, switch: str) -> list[Reply]:
+        started = time.perf_counter()
+        replies: dict[str, Any] = dict.fromkeys(self._send(prompts, max_tokens, switch))
+        while self.core.has_unfinished_requests():
+            for result in self.core.step():
+                now, before = time.perf_counter() - started, replies[result.request_id]
+                first, steps = (before.first_seconds, before.num_steps) if before else (now, 0)
+                tokens = result.outputs[0].token_ids
+                replies[result.request_id] = Reply(tokens, first, now, steps + 1)
+        return list(replies.values())
+
+    def accepted(self) -> np.ndarray:
+        """So far, [2, K]: the drafts scored at each position, and those accepted."""
+        metrics, name = self.llm.get_metrics(), "vllm:spec_decode_num_{}_tokens_per_pos".format
+        scored = [it.value for it in metrics if it.name == name("verified")]
+        return np.array([scored, *(it.values for it in metrics if it.name == name("accepted"))])
+
+    def split(self, prompt: list[int], concurrency: int) -> dict[str, float]:
+        """The share of a decoding step that each part takes."""
+        names = self._send([prompt] * concurrency, None, "on", ignore_eos=True)
+        waiting = set(names)
+        while waiting:
+            waiting -= {result.request_id for result in self.core.step()}
+        self.llm.collective_rpc("start_timers")
+        started = time.perf_counter()
+        for _ in range(SPLIT_STEPS):
+            if self.core.has_unfinished_requests():
+                self.core.step()
+        total = time.perf_counter() - started
+        parts, *_ = self.llm.collective_rpc("stop_timers")
+        self.core.abort_request(names)
+        shares = {name: seconds / total for name, seconds in parts.items()}
+        return shares | {"other": max(0, 1 - sum(shares.values()))}
+
+    def close(self) -> None:
+        self.core.engine_core.shutdown()
+
+    def _send(
+        self, prompts: list[list[int]], max_tokens: int | None, switch: str, **settings: Any
+    ) -> list[str]:
+        from vllm import SamplingParams
+
+        settings |= {"temperature": 0, "max_tokens": max_tokens, "extra_args": {"volley": switch}}
+        names = list(itertools.islice(self.names, len(prompts)))
+        for name, prompt in zip(names, prompts, strict=True):
+            self.core.add_request(name, {"prompt_token_ids": prompt}, SamplingParams(**settings))
+        return names
+
+
+def batches(prompts: list[list[int]], size: int) -> Iterator[list[list[int]]]:
+    """Every prompt, in full batches. The last is filled up from the start."""
+    for first in range(0, len(prompts), size):
+        yield [prompts[number % len(prompts)] for number in range(first, first + size)]
+
+
+def compare(
+    engine: Engine, prompts: list[list[int]], concurrency: int, max_tokens: int
+) -> dict[str, Any]:
+    """One entry of a report's `loads`."""
+    replies: dict[str, list[Reply]] = {"off": [], "on": []}
+    seconds = dict.fromkeys(replies, 0.0)
+    before = engine.accepted()
+    for turn, batch in enumerate(batches(prompts, concurrency)):
+        for switch in ("on", "off") if turn % 2 else ("off", "on"):
+            replies[switch] += (new := engine.run(batch, max_tokens, switch))
+            seconds[switch] += max(reply.last_seconds for reply in new)
+    scored, accepted = engine.accepted() - before
+    off, on = (_speeds(replies[switch], seconds[switch]) for switch in replies)
+    pairs = zip(*replies.values(), strict=True)
+    return {
+        "concurrency": concurrency,
+        "off": off,
+        "on": on,
+        "gain": on["tokens_per_second"] / off["tokens_per_second"],
+        "same_text": float(np.mean([ours.tokens == theirs.tokens for ours, theirs in pairs])),
+        "acceptance": [a / n if n else None for a, n in zip(accepted, scored, strict=True)],
+        "step_split": engine.split(min(prompts, key=len), concurrency),
+    }
+
+
+def _speeds(replies: list[Reply], seconds: float) -> dict[str, float]:
+    num_tokens = sum(len(reply.tokens) for reply in replies)
+    later_steps = sum(reply.num_steps - 1 for reply in replies)
+    return {
+        "tokens_per_second": num_tokens / seconds,
+        "first_token_seconds": float(np.mean([reply.first_seconds for reply in replies])),
+        "tokens_per_step": (num_tokens - len(replies)) / later_steps if later_steps else 1.0,
+    }

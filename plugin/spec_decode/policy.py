@@ -1,0 +1,104 @@
+"""Chooses K: the length that should give the most tokens a second. It knows no device."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .costs import CostModel, Step
+
+# The share of time that trying other lengths may lose, once the first steps are over.
+TRIAL_SHARE = 0.01
+# How much better drafting must look than plain decoding before it starts again.
+MARGIN = 1.02
+# Acceptance is averaged over about this many drafts.
+MEMORY = 64
+
+
+class Acceptance:
+    """How often each draft is accepted, given that those before it were."""
+
+    def __init__(self, num_drafts: int) -> None:
+        self.rates, self.weights = np.full(num_drafts, 0.7), np.full(num_drafts, 2.0)
+
+    def observe(self, reached: np.ndarray, accepted: np.ndarray) -> None:
+        """Both count requests, by position.
+
+        A rate that goes unmeasured drifts towards the one before it, and becomes easy to overturn.
+        """
+        self.rates += (accepted - reached * self.rates) / (self.weights + reached)
+        self.rates[1:] -= 0.02 * np.diff(self.rates) * (reached[1:] == 0)
+        faded = np.maximum(0.97 * self.weights, 2)
+        self.weights = np.where(reached, np.minimum(self.weights + reached, MEMORY), faded)
+
+    def tokens_a_step(self) -> np.ndarray:
+        """For each K from 0."""
+        return np.append(1, self.rates.cumprod()).cumsum()
+
+
+class Choice(NamedTuple):
+    num_drafts: int
+    # Whether the drafter need not even read along.
+    rests: bool
+    # The best length, from which a trial differs for a step or two.
+    best: int
+    # Its speed over plain decoding's.
+    gain: float
+
+
+class Policy:
+    def __init__(self, lengths: Sequence[int]) -> None:
+        """lengths: those to choose from, ascending from 0."""
+        self.lengths = lengths
+        self.costs, self.acceptance = CostModel(), Acceptance(lengths[-1])
+        self.last = Choice(lengths[-1], False, lengths[-1], 1.0)
+        # The seconds that trials may still lose.
+        self.credit, self.num_steps = 0.0, 0
+        self.loads_tried: set[int] = set()
+        self.turns = itertools.cycle((0, 1, -1))
+        self.turn, self.tries_resting = next(self.turns), False
+
+    def observe(self, step: Step, seconds: float) -> None:
+        self.costs.observe(step, seconds)
+        self.num_steps += 1
+        share = max(TRIAL_SHARE, 1 / (4 + self.num_steps))
+        self.credit += share * min(seconds, self.costs.seconds(step))
+
+    def choose(self, num_reqs: int, context: float, num_unread: int, may_try: bool) -> Choice:
+        """num_unread: the tokens that the drafter would have to catch up with first."""
+        if not self.costs.kinds:
+            return self.last
+        steps = [Step.steady(num_reqs, context, k) for k in self.lengths]
+        seconds = np.array([self.costs.seconds(step) for step in steps])
+        speeds = self.acceptance.tokens_a_step()[self.lengths] / seconds
+        drafting = 1 + int(speeds[1:].argmax())
+        best = drafting if speeds[drafting] > speeds[0] * (1 if self.last.best else MARGIN) else 0
+
+        # One length alone cannot tell the cost of a request from that of a row.
+        is_due = bool(best) and num_reqs.bit_length() not in self.loads_tried
+        chosen, rests, trial = best, not best, 0 if is_due else self._trial(best, drafting)
+        # Bounded, so that a length that is wrongly thought slow still gets its turn.
+        loss = (seconds[trial] - seconds[trial] * speeds[trial] / speeds[best]) / seconds[best]
+        loss = seconds[best] * np.clip(loss, 0.1, 0.5 if best else 2) * (1 if trial else 2)
+        if trial and num_unread:
+            step = steps[trial]._replace(num_read=steps[trial].num_read + num_unread)
+            loss += self.costs.seconds(step) - seconds[trial]
+        if may_try and self.tries_resting:
+            chosen, rests, self.tries_resting = 0, True, False
+        elif may_try and (is_due or self.credit >= loss):
+            self.loads_tried.add(num_reqs.bit_length())
+            # What was saved up under another load must not pay for a run of trials now.
+            self.credit = min(max(self.credit - loss, 0), loss)
+            chosen, rests, self.turn = trial, False, next(self.turns)
+            # This step still scores drafts. Only the next can show what plain decoding costs.
+            self.tries_resting = not trial
+        gain = float(speeds[best] / speeds[0])
+        self.last = Choice(self.lengths[chosen], rests, self.lengths[best], gain)
+        return self.last
+
+    def _trial(self, best: int, drafting: int) -> int:
+        """In turn: across the line between drafting and not, longer, and shorter."""
+        if not self.turn:
+            return 0 if best else drafting
+        return int(np.clip((best or drafting) + self.turn, 1, len(self.lengths) - 1))

@@ -1,0 +1,116 @@
+"""Engines whose K changes, and whose drafter rests and catches up."""
+
+import itertools
+
+import pytest
+
+from tests.e2e import graphs
+from tests.e2e.drafting import KINDS, K, watch, wrong_drafts
+from tests.e2e.engines import (
+    ON_CPU,
+    acceptance,
+    counter,
+    generate,
+    greedy,
+    tiny_engine,
+    tiny_prompts,
+    tokens_of,
+    volley,
+)
+from tests.kernels import builds
+from vllm_volley.spec_decode.backlog import Backlog
+from vllm_volley.spec_decode.policy import Choice, Policy
+
+pytestmark = pytest.mark.skipif(not ON_CPU, reason="they steer an engine that was forked")
+
+
+@pytest.fixture
+def steer(monkeypatch, tmp_path):
+    """Replaces the policy of engines that start later. They take these lengths in turn."""
+    file, turns = tmp_path / "lengths", itertools.count()
+
+    def choose(*_):
+        lengths = file.read_text().split()
+        k = int(lengths[next(turns) % len(lengths)])
+        return Choice(k, not k, k, 1.0)
+
+    monkeypatch.setattr(Policy, "choose", choose)
+    return lambda *lengths: file.write_text(" ".join(map(str, lengths)))
+
+
+def adaptive(drafter):
+    return volley(drafter, K, adaptive=True, draft_weights="original")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_changing_length_keeps_the_text_the_drafts_and_the_metrics(
+    kind, steer, target, plain, tmp_path
+):
+    drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts()
+    answers = tokens_of(generate(plain, prompts, greedy(40)))
+    steer(0, 0, 0, 0, K, K, 0, 0, 0, 1, K, 2, 0)
+    # So few blocks that some requests are preempted.
+    arguments = {"speculative_config": adaptive(drafter.path), "num_gpu_blocks_override": 20}
+    with tiny_engine(target, **arguments) as llm:
+        results, steps = watch(llm, prompts, greedy(40), answers)
+        name = "vllm:spec_decode_num_verified_tokens_per_pos"
+        scored = [metric.value for metric in llm.get_metrics() if metric.name == name]
+        assert sum(scored) == counter(llm, "spec_decode_num_verified_tokens")
+        assert counter(llm, "num_preemptions") > 0
+    assert tokens_of(results) == answers
+    if drafter.drafts:
+        assert not wrong_drafts(drafter, steps)
+    assert scored[0] > scored[1] > scored[2] > 0 or kind == "n-gram"
+
+
+@pytest.mark.parametrize("tracks_blocks", [True, False])
+def test_a_prefix_cached_while_the_drafter_rested_is_read_before_drafting(
+    tracks_blocks, steer, target, monkeypatch
+):
+    """A model that drafts for itself is always right, if it has read the text."""
+    if not tracks_blocks:
+        monkeypatch.setattr(Backlog, "admit", lambda *_: None)
+    prompts = tiny_prompts([130, 200])
+    steer(0)
+    with tiny_engine(target, speculative_config=adaptive(target)) as llm:
+        llm.collective_rpc("count_draft_rows")
+        generate(llm, prompts, greedy(20))
+        assert llm.collective_rpc("counted_draft_rows") == [0]
+        assert counter(llm, "volley_num_drafts") == 0
+
+        steer(K)
+        results = generate(llm, prompts, greedy(6))
+        assert [result.num_cached_tokens for result in results] == [128, 192]
+        assert (acceptance(llm) == 1) == tracks_blocks
+        assert counter(llm, "volley_num_drafts") == K
+        (caught_up,) = llm.collective_rpc("counted_draft_rows")
+        generate(llm, prompts, greedy(6))
+        assert llm.collective_rpc("counted_draft_rows")[0] - caught_up < 128
+
+
+@pytest.mark.parametrize("kind", ["sequential", "pard"])
+def test_every_length_replays_graphs_under_async_scheduling(
+    kind, steer, target, plain, tmp_path, monkeypatch
+):
+    graphs.allow_async_scheduling(monkeypatch)
+    drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts([3, 15, 40])
+    answers = tokens_of(generate(plain, prompts, greedy(50)))
+    steer(K, K, 0, 0, 0, 0, K, 2, 1, K)
+    with tiny_engine(target, speculative_config=adaptive(drafter.path)) as llm:
+        llm.collective_rpc("imitate_a_gpu", args=(builds.emulated_cuda(tmp_path),))
+        results, steps = watch(llm, prompts, greedy(50), answers)
+        assert tokens_of(results) == answers
+        assert not wrong_drafts(drafter, steps)
+        llm.collective_rpc("count_replays_and_forbid_syncs")
+        generate(llm, tiny_prompts([7, 7], seed=1), greedy(40))
+        (replays,) = llm.collective_rpc("replays_in_decoding_steps")
+    assert set(replays) == ({1} if kind == "pard" else {1, 2, K})
+
+
+def test_the_real_policy_keeps_the_text_and_reports_its_gain(target, plain, tmp_path):
+    prompts, spec = tiny_prompts([5, 9]), volley(KINDS["mlp"](tmp_path, target).path, adaptive=True)
+    answers = tokens_of(generate(plain, prompts, greedy(200)))
+    with tiny_engine(target, speculative_config=spec) as llm:
+        assert tokens_of(generate(llm, prompts, greedy(200))) == answers
+        assert counter(llm, "spec_decode_num_drafts") > 0
+        assert counter(llm, "volley_estimated_gain") >= 1
