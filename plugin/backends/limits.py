@@ -21,7 +21,7 @@ def flags(config: object, *names: str) -> Iterator[Limit]:
 
 
 class Limits:
-    """A backend's subclass adds its own to `of_engine`, `of_model` and `of_attention`."""
+    """A backend's subclass adds its own to `of_engine` and `of_model`."""
 
     backend: ClassVar[str]
     # Those of vLLM's speculative methods whose kernels run on it.

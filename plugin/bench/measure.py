@@ -4,7 +4,6 @@ With a request's switch off the drafter rests, so one copy of the target serves 
 """
 
 import itertools
-import os
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,13 +27,11 @@ class Reply(NamedTuple):
 
 class Engine:
     def __init__(self, target: str, spec: dict[str, Any], **arguments: Any) -> None:
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         from vllm import LLM
 
         self.llm = LLM(
             target,
             speculative_config=dict(spec),
-            enable_prefix_caching=False,  # The second side would find the first one's prompts.
             disable_log_stats=False,
             use_tqdm_on_load=False,
             worker_extension_cls=f"{__package__}.timers.Timers",

@@ -9,6 +9,7 @@ FORMAT = 1
 # A smaller gain is within the noise of a short run.
 WORTHWHILE = 1.05
 BAR = 24
+COLUMNS = "tokens_per_second", "first_token_seconds", "tokens_per_step"
 
 Report = dict[str, Any]
 
@@ -26,7 +27,7 @@ def table(report: Report) -> str:
             ("off", load["concurrency"], ""),
             ("on", "", f"{load['gain']:.2f}x"),
         ):
-            speed, first, step = load[side].values()
+            speed, first, step = (load[side][name] for name in COLUMNS)
             bar = "#" * round(BAR * speed / top)
             cells = f"{speed:9.1f} {bar:<{BAR}}{gain:>6}{first:10.2f} s{step:15.2f}"
             lines.append(f"{label:<10}{side:<4}{cells}")

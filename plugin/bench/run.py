@@ -14,11 +14,13 @@ from . import measure, report
 
 def run(args: argparse.Namespace, conversations: list[Conversation]) -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # So that a step runs only when asked to.
     given = {"model": args.draft, "num_speculative_tokens": args.drafts}
     spec = {"method": "volley"} | {key: value for key, value in given.items() if value}
     engine = measure.Engine(
         args.target,
         spec,
+        enable_prefix_caching=False,  # The second side would find the first one's prompts.
         max_num_seqs=max(args.concurrency),
         max_model_len=args.max_model_len,
         tensor_parallel_size=args.tensor_parallel_size,

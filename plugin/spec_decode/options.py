@@ -15,6 +15,7 @@ HOST_CHOICES: dict[str, tuple[Any, ...]] = {
     "acceptance": ("rejection",),
     "adaptive": (False,),
     "draft_weights": ("original",),
+    "copy_repeats": (True, False),
 }
 POSTERIOR = ("posterior_threshold", "posterior_alpha")
 
@@ -27,6 +28,7 @@ class Options(NamedTuple):
     draft_weights: str
     posterior_threshold: float = 0.09
     posterior_alpha: float = 0.3
+    copy_repeats: bool = True
 
     @classmethod
     def of(cls, spec: Any) -> Options:

@@ -20,7 +20,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.states import RequestState
 
 from .. import host
-from . import ranks, startup, weights
+from . import ranks, repeats, startup, weights
 from .passes import DraftPass, PassRunner
 from .plan import Plan
 
@@ -37,7 +37,10 @@ class Proposer(PassRunner):
         super().__init__(vllm_config, device)
         host.start_worker()  # Only Volley's own device layers have done so by now.
         weights.check(self.drafter, vllm_config)
-        self.history, self.plan = req_states.all_token_ids, Plan()
+        self.requests, self.plan = req_states, Plan()
+        # Under the other rules, what is drafted decides the text.
+        is_exact = self.options.acceptance == "exact"
+        self.copies_repeats = self.options.copy_repeats and self.drafter.parallel and is_exact
         if not hasattr(type(current_platform), "speculator_choices"):  # Ours announce themselves.
             startup.announce(vllm_config, type(current_platform).__name__, "reference kernels")
 
@@ -97,9 +100,17 @@ class Proposer(PassRunner):
             self.sample(self.model.compute_logits(hidden), torch.zeros_like(all_drafts), 0)
         elif drafts.numel() or not self._all_past_context(inputs):
             self._draft_with_cache(drafts, inputs, features)
+        if self.copies_repeats and drafts.shape[1] > 1 and not dummy_run:
+            repeats.follow(drafts, self._recent_text(states, int(inputs.max_seq_lens.max()) + 1))
         if drafts.numel() and ranks.is_replicated(self.speculative_config):
             self._follow_first_rank(all_drafts, states)
         return all_drafts
+
+    def _recent_text(self, states: Tensor, longest: int) -> Tensor:
+        back = torch.arange(-min(longest, repeats.WINDOW), 0, device=self.device)
+        positions = self.requests.total_len.gpu[states][:, None] + back
+        tokens = self.requests.all_token_ids.gpu[states[:, None], positions.clamp(min=0)]
+        return tokens.masked_fill(positions < 0, -1)
 
     def _follow_first_rank(self, drafts: Tensor, states: Tensor) -> None:
         """Copies of a drafter may round differently, and the target's shards need one input."""
@@ -137,7 +148,7 @@ class Proposer(PassRunner):
                 first_positions=positions[counts[1]],
                 num_kept=counts[0],
                 next_tokens=torch.zeros_like(self.pass_tokens[:num_reqs]),
-                source_ids=self.history.gpu[states, positions],
+                source_ids=self.requests.all_token_ids.gpu[states, positions],
                 source_starts=counts[1],
             )
             self.run_pass(inputs, None, 0, 0)

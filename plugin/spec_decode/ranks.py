@@ -16,9 +16,11 @@ if TYPE_CHECKING:
 def choose_size(spec: SpeculativeConfig, *, splits: bool) -> None:
     """Settles `draft_tensor_parallel_size`. The host takes the target's where it is left unset."""
     size, wanted = spec.target_parallel_config.tensor_parallel_size, spec.draft_tensor_parallel_size
-    if not splits and wanted in (None, size):
+    if wanted not in (None, size):
+        return
+    if not splits:
         spec.draft_tensor_parallel_size = 1
-    elif wanted in (None, size) and (what := _indivisible(spec.draft_model_config, size)):
+    elif what := _indivisible(spec.draft_model_config, size):
         problem = f"The drafter has {what}, which {size} devices cannot share."
         if wanted is not None:
             raise ValueError(f"{problem} Set draft_tensor_parallel_size to 1.")

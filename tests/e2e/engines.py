@@ -51,12 +51,12 @@ def tiny_engine(model, **arguments):
 
 
 def volley(drafter, num_drafts=4, **options):
-    """K is fixed unless a test asks otherwise, since the clock would decide what gets tested."""
+    """Unless a test asks otherwise, the clock does not choose K and the drafts are the model's."""
     return {
         "method": "volley",
         "model": drafter,
         "num_speculative_tokens": num_drafts,
-        "speculator_options": {"adaptive": False} | options,
+        "speculator_options": {"adaptive": False, "copy_repeats": False} | options,
     }
 
 

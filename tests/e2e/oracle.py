@@ -41,3 +41,12 @@ def pard_acceptance(model, prompts, answers, count):
             runs.append(run)
             known += run + 1
     return [sum(run > position for run in runs) / len(runs) for position in range(count)]
+
+
+def repeat(text, count):
+    """The last token and the next `count`, where the last 3 to 8 have occurred before."""
+    for length in range(8, 2, -1):
+        for end in range(len(text) - count, length - 1, -1):
+            if text[end - length : end] == text[-length:]:
+                return text[end - 1 : end + count]
+    return None

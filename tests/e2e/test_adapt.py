@@ -15,7 +15,7 @@ VOLLEY = Path(sys.executable).with_name("volley")
 
 def tokens_a_step(target, spec):
     prompts, answers = counting.prompts_and_answers()
-    spec = spec | {"speculator_options": {"adaptive": False}}
+    spec = spec | {"speculator_options": {"adaptive": False, "copy_repeats": False}}
     with tiny_engine(target, speculative_config=spec) as llm:
         assert tokens_of(generate(llm, prompts, greedy(28))) == answers
         return 1 + sum(accepted_by_position(llm))

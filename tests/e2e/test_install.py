@@ -1,6 +1,7 @@
 """`pip install`, away from the checkout, into an environment that has vLLM already."""
 
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -84,6 +85,11 @@ def test_install_adds_only_volley_and_serves_with_speculation(package, source, t
     model = make_tiny(tmp_path / "model")
     output = run(python, "-c", SERVE, model, cwd=home)
     assert f"tokens {oracle.greedy_tokens(model, [1, 2], 9)}" in output
+    line = r"Volley: \w+ backend, \w+ kernels.*, sequential drafter.*, K up to 5, exact acceptance"
+    assert len(re.findall(line, output)) == 1
+
+    run(python, "-m", "pip", "uninstall", "--yes", "vllm-volley", cwd=home)
+    assert set(os.listdir(site)) == before
 
 
 def test_a_missing_compiler_is_named(source):

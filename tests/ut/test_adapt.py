@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.e2e import oracle
-from tests.models import make_tiny
+from tests.models import add_tokenizer, make_tiny
 from vllm_volley import cli
 from vllm_volley.adapt import checkpoint, examples
 from vllm_volley.adapt.examples import Example
@@ -16,7 +16,7 @@ MASK = 39
 
 
 def test_each_training_row_is_the_row_that_the_merged_drafter_computes(tmp_path):
-    student, rng = Student(make_tiny(tmp_path / "base"), MASK, 4), random.Random(0)
+    student, rng = Student(add_tokenizer(make_tiny(tmp_path / "base")), MASK, 4), random.Random(0)
     with torch.no_grad():
         for weight in student.learned().values():
             weight += 0.05 * torch.randn_like(weight)

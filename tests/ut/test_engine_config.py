@@ -36,7 +36,7 @@ def test_a_drafter_needs_no_other_setting(configure):
     spec = configure(drafter={}).speculative_config
     assert spec.num_speculative_tokens == 5
     assert spec.max_num_new_slots_for_drafting == 1
-    assert options.Options.of(spec) == ("exact", True, "int8", 0.09, 0.3)
+    assert options.Options.of(spec) == ("exact", True, "int8", 0.09, 0.3, True)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 
 from vllm_volley.patch import ledger
+from vllm_volley.patch.__main__ import main
 
 
 @pytest.fixture
@@ -40,3 +41,11 @@ def test_a_changed_host_is_refused_before_anything_is_patched(change, problem, m
     with pytest.raises(RuntimeError, match=rf"'stale'.*{problem}.*vLLM 0\.35"):
         ledger.apply("cpu", patches=patches)
     assert not calls
+
+
+def test_the_check_against_another_vllm_names_what_no_longer_fits(make_patch, monkeypatch, capsys):
+    monkeypatch.setenv("VOLLEY_BACKEND", "cpu")
+    patches = make_patch([], name="sound"), make_patch([], name="stale", parameters=("x",))
+    monkeypatch.setattr(ledger, "PATCHES", patches)
+    assert main() == 1
+    assert "fits  sound\nFAIL  Volley's patch 'stale'" in capsys.readouterr().out

@@ -112,6 +112,7 @@ def test_any_mix_gives_plain_decodings_results(seed, target, references, tmp_pat
     rng, kind = random.Random(seed), list(KINDS)[seed % len(KINDS)]
     dtype, reference = references[seed % 2]
     spec = volley(KINDS[kind](tmp_path, target).path, rng.randint(1, 5 if kind == "mlp" else 9))
+    spec["speculator_options"]["copy_repeats"] = True
     arguments = random_engine(rng) | {"dtype": dtype, "speculative_config": spec}
     prompts = random_prompts(rng)
     params = [random_params(rng) for _ in prompts]

@@ -4,6 +4,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests import heads
+from tests.e2e import oracle
 from tests.e2e.drafting import KINDS, PARD, language_model, watch, wrong_drafts
 from tests.e2e.engines import (
     acceptance,
@@ -64,6 +65,22 @@ def test_with_no_model_drafts_come_from_the_requests_own_text(spec, target, plai
         actual = tokens_of(generate(llm, prompts, params))
         assert 0.15 < acceptance(llm) < 1
     assert actual == tokens_of(generate(plain, prompts, params))
+
+
+def test_a_parallel_drafters_later_drafts_follow_a_repeat_in_the_text(target, plain, tmp_path):
+    drafter, prompts = language_model(tmp_path, **PARD), tiny_prompts([3, 40, 240])
+    spec = volley(drafter.path, draft_weights="original", copy_repeats=True)
+    with tiny_engine(target, speculative_config=spec) as llm:
+        results, steps = watch(llm, prompts, greedy(40))
+    assert tokens_of(results) == tokens_of(generate(plain, prompts, greedy(40)))
+
+    def drafts(context, count):
+        own = drafter.drafts(context, 4)
+        return (oracle.repeat(context + own[:1], 3) or own)[:count]
+
+    assert wrong_drafts(drafter, steps, limit=200)
+    short = [(0, 0, [guess for guess in guesses if len(guess[0]) < 200]) for *_, guesses in steps]
+    assert not wrong_drafts(drafter._replace(drafts=drafts), short)
 
 
 @pytest.mark.parametrize("padding", [-4, 30])
