@@ -82,8 +82,11 @@ class Policy:
         loss = (seconds[trial] - seconds[trial] * speeds[trial] / speeds[best]) / seconds[best]
         loss = seconds[best] * np.clip(loss, 0.1, 0.5 if best else 2) * (1 if trial else 2)
         if trial and num_unread:
-            step = steps[trial]._replace(num_read=steps[trial].num_read + num_unread)
-            loss += self.costs.seconds(step) - seconds[trial]
+            loss += self._catching_up(steps[trial], num_unread) - seconds[trial]
+            # A long pause to catch up is not worth it where even perfect drafts would not pay.
+            is_futile = (self.lengths[trial] + 1) / seconds[trial] < speeds[0] * MARGIN
+            if is_futile and loss > 4 * seconds[0]:
+                loss, self.turn = np.inf, next(self.turns)
         if may_try and self.tries_resting:
             chosen, rests, self.tries_resting = 0, True, False
         elif may_try and (is_due or self.credit >= loss):
@@ -96,6 +99,13 @@ class Policy:
         gain = float(speeds[best] / speeds[0])
         self.last = Choice(self.lengths[chosen], rests, self.lengths[best], gain)
         return self.last
+
+    def _catching_up(self, step: Step, num_unread: int) -> float:
+        """Reading may not have been measured yet, so it costs at least a share of the target's."""
+        return max(
+            self.costs.seconds(step._replace(num_read=step.num_read + num_unread)),
+            self.costs.seconds(step._replace(num_rows=step.num_rows + num_unread // 30)),
+        )
 
     def _trial(self, best: int, drafting: int) -> int:
         """In turn: across the line between drafting and not, longer, and shorter."""
