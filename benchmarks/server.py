@@ -1,4 +1,4 @@
-"""A `vllm serve` for the benchmarks to talk to."""
+"""A `vllm serve` for the benchmarks to talk to, and the helpers that the tests share."""
 
 import contextlib
 import json
@@ -15,30 +15,48 @@ from typing import Any
 import psutil
 
 LOCAL_ONLY = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+VLLM = Path(sys.executable).with_name("vllm")
+
+
+def local_address() -> tuple[str, tuple[str, ...]]:
+    """A URL on a free port, and the flags that serve it."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return f"http://127.0.0.1:{port}", ("--host", "127.0.0.1", "--port", str(port))
+
+
+def fetch(url: str | urllib.request.Request) -> bytes:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return direct.open(url, timeout=60).read()
+
+
+def metric(url: str, name: str) -> float:
+    return float(re.findall(rf"^vllm:{name}\S* (.+)", fetch(f"{url}/metrics").decode(), re.M)[0])
+
+
+def wait_for(url: str, *processes: Any) -> None:
+    while all(process.poll() is None for process in processes):
+        with contextlib.suppress(OSError):
+            fetch(f"{url}/health")
+            return
+        time.sleep(0.5)
+    raise RuntimeError("The server exited before it was ready.")
 
 
 class Server:
     def __init__(self, model: str, speculative_config: dict[str, Any] | None, *flags: str) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        command = [str(Path(sys.executable).with_name("vllm")), "serve", model, *flags]
-        command += ["--host", "127.0.0.1", "--port", str(port)]
+        self.url, address = local_address()
+        command = [str(VLLM), "serve", model, *flags, *address]
         if speculative_config:
             command += ["--speculative-config", json.dumps(speculative_config)]
         self.process = psutil.Popen(command, env=os.environ | LOCAL_ONLY, stdout=subprocess.DEVNULL)
 
     def wait(self) -> None:
-        while self.process.poll() is None:
-            with contextlib.suppress(OSError):
-                self._get("health")
-                return
-            time.sleep(0.5)
-        raise SystemExit("The server did not start.")
+        wait_for(self.url, self.process)
 
     def metric(self, name: str) -> float:
-        return float(re.findall(rf"^vllm:{name}\S* (.+)", self._get("metrics"), re.M)[0])
+        return metric(self.url, name)
 
     def resident_bytes(self) -> int:
         """Over its processes, mapped files included. A shared page counts once for each."""
@@ -51,7 +69,3 @@ class Server:
     def close(self) -> None:
         self.process.terminate()
         self.process.wait()
-
-    def _get(self, path: str) -> str:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return direct.open(f"{self.url}/{path}", timeout=60).read().decode()

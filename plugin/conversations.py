@@ -52,11 +52,19 @@ def question(conversation: Conversation) -> Conversation:
 
 def tokenize(tokenizer: Any, messages: Conversation) -> list[int]:
     """A prompt as the server would see it. A model with no chat template gets the bare text."""
-    if tokenizer.chat_template:
+    from jinja2 import TemplateError
+
+    if not tokenizer.chat_template:
+        return tokenizer.encode("\n\n".join(message["content"] for message in messages))
+    try:
         return tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=False
         )
-    return tokenizer.encode("\n\n".join(message["content"] for message in messages))
+    except TemplateError as error:
+        raise ValueError(
+            f"The target's chat template refuses the record that starts "
+            f"{messages[0]['content'][:60]!r}: {error}. Correct or remove it."
+        ) from None
 
 
 def _decode(path: Path) -> str:
@@ -130,4 +138,4 @@ def _message(item: Any) -> dict[str, str]:
         content.encode()
     except UnicodeEncodeError:
         raise ValueError("the text holds half of a surrogate pair. Remove it") from None
-    return {"role": ROLES[role.lower()], "content": content}
+    return {"role": ROLES[str(role).lower()], "content": content}

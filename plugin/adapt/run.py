@@ -6,6 +6,7 @@ import shutil
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import logging
 
@@ -33,7 +34,7 @@ def run(job: Job, conversations: list[Conversation]) -> None:
         if mask_token is None:
             mask_token = examples.choose_mask_token(tokenizer, draft.vocab_size, given + collected)
         torch.manual_seed(0)
-        student = Student(job.draft, mask_token, job.num_drafts)
+        student = Student(job.draft, mask_token, job.num_drafts).to(PartialState().device)
         print(f"{len(train_set)} answers to train on, and {len(held_out)} held out.", flush=True)
         before = student.acceptance(held_out)
         budget = 60 * job.minutes - min(seconds, 60 * job.minutes * answers.SHARE)

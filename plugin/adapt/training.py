@@ -22,7 +22,7 @@ MAX_EPOCHS = 8
 def train(student: Student, examples: list[Example], budget: float, saved: Path) -> None:
     """Trains for `budget` seconds, counting those of the run that `saved` was left by."""
     accelerator = Accelerator(mixed_precision="bf16" if _has_bf16_gpu() else "no")
-    learned = student.to(accelerator.device).learned()
+    learned = student.learned()
     optimizer = torch.optim.AdamW(learned.values(), betas=(0.9, 0.98), weight_decay=0)
     peak, seen, spent = LEARNING_RATE * student.typical_weight(), 0, 0.0
     if saved.exists():

@@ -41,14 +41,19 @@ class Backlog:
 
     def skip(self, request_id: str, begin: int, end: int) -> None:
         """The target computes these positions, and the drafter does not."""
+        if request_id not in self.starts or self._enters_a_block(begin, end):
+            self.stale_blocks.update(block for _, block in self._blocks(request_id, begin, end))
         self.starts[request_id] = min(begin, self.starts.get(request_id, begin))
-        self.stale_blocks.update(block for _, block in self._blocks(request_id, begin, end))
 
     def read(self, request_id: str, begin: int, end: int) -> int:
         """The drafter computes these positions too. Returns where it must start, to catch up."""
         start = min(begin, self.starts.pop(request_id, begin))
-        self.stale_blocks.difference_update(b for _, b in self._blocks(request_id, start, end))
+        if start < begin or self._enters_a_block(begin, end):
+            self.stale_blocks.difference_update(b for _, b in self._blocks(request_id, start, end))
         return start
+
+    def _enters_a_block(self, begin: int, end: int) -> bool:
+        return any((begin - 1) // size != (end - 1) // size for size in self.block_sizes.values())
 
     def _blocks(self, request_id: str, begin: int, end: int) -> Iterator[tuple[int, int]]:
         """The first position and the id of each block that holds some of these positions."""

@@ -102,9 +102,12 @@ class Scheduler(scheduler.Scheduler):
         self, output: SchedulerOutput, requests: list[Request], rests: bool
     ) -> tuple[tuple[str, int, int], ...]:
         unread, backlog = [], self.backlog
+        new = {request.req_id for request in output.scheduled_new_reqs}
         for request in requests if rests or backlog.stale_blocks or backlog.starts else ():
             name, begin = request.request_id, request.num_computed_tokens
             end = begin + output.num_scheduled_tokens[name]
+            if rests and name in new:  # Its prefix may be one that this same step computes.
+                backlog.admit(name, begin)
             if rests or (name in backlog.starts and not self._takes_drafts(request)):
                 backlog.skip(name, begin, end)
             elif (start := backlog.read(name, begin, end)) < begin:

@@ -3,26 +3,11 @@
 import contextlib
 import json
 import os
-import re
 import signal
-import socket
 import subprocess
-import sys
-import time
-import urllib.request
-from pathlib import Path
 
+from benchmarks.server import VLLM, local_address, wait_for
 from tests.e2e.engines import ON_CPU, SHARE
-
-VLLM = Path(sys.executable).with_name("vllm")
-
-
-def fetch(url):
-    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=9).read()
-
-
-def metric(url, name):
-    return float(re.search(rf"^vllm:{name}\S* (.+)", fetch(f"{url}/metrics").decode(), re.M)[1])
 
 
 @contextlib.contextmanager
@@ -44,22 +29,6 @@ def launched(model, speculative_config, *flags, prefix=(), **variables):
             process.wait(30)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-
-
-def wait_for(url, *processes):
-    while True:
-        assert all(process.poll() is None for process in processes), "the server exited"
-        with contextlib.suppress(OSError):
-            return fetch(f"{url}/health")
-        time.sleep(0.5)
-
-
-def local_address():
-    """A URL on a free port, and the flags that serve it."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return f"http://127.0.0.1:{port}", ("--host", "127.0.0.1", "--port", str(port))
 
 
 @contextlib.contextmanager

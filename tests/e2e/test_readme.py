@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.server import fetch, launched, local_address, metric, wait_for
+from benchmarks.server import fetch, local_address, metric, wait_for
+from tests.e2e.server import launched
 from tests.kernels.builds import ROOT
 from tests.models import make_speaking
 

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from benchmarks.server import VLLM, metric
 from tests.e2e.engines import cpu_only, volley
-from tests.e2e.server import VLLM, metric, server
+from tests.e2e.server import server
 from tests.models import SMOLLM
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Describe it."}]

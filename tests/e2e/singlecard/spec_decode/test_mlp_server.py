@@ -3,9 +3,10 @@
 import openai
 import pytest
 
+from benchmarks.server import metric
 from tests import heads
 from tests.e2e.engines import ON_CPU, greedy
-from tests.e2e.server import metric, server
+from tests.e2e.server import server
 
 
 @pytest.fixture(scope="module")
