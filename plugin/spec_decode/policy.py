@@ -75,30 +75,41 @@ class Policy:
         drafting = 1 + int(speeds[1:].argmax())
         best = drafting if speeds[drafting] > speeds[0] * (1 if self.last.best else MARGIN) else 0
 
-        # One length alone cannot tell the cost of a request from that of a row.
-        is_due = bool(best) and num_reqs.bit_length() not in self.loads_tried
-        chosen, rests, trial = best, not best, 0 if is_due else self._trial(best, drafting)
-        # Bounded, so that a length that is wrongly thought slow still gets its turn.
-        loss = (seconds[trial] - seconds[trial] * speeds[trial] / speeds[best]) / seconds[best]
-        loss = seconds[best] * np.clip(loss, 0.1, 0.5 if best else 2) * (1 if trial else 2)
-        if trial and num_unread:
-            loss += self._catching_up(steps[trial], num_unread) - seconds[trial]
-            # A long pause to catch up is not worth it where even perfect drafts would not pay.
-            is_futile = (self.lengths[trial] + 1) / seconds[trial] < speeds[0] * MARGIN
-            if is_futile and loss > 4 * seconds[0]:
-                loss, self.turn = np.inf, next(self.turns)
+        chosen, rests = best, not best
         if may_try and self.tries_resting:
             chosen, rests, self.tries_resting = 0, True, False
-        elif may_try and (is_due or self.credit >= loss):
-            self.loads_tried.add(num_reqs.bit_length())
-            # What was saved up under another load must not pay for a run of trials now.
-            self.credit = min(max(self.credit - loss, 0), loss)
-            chosen, rests, self.turn = trial, False, next(self.turns)
-            # This step still scores drafts. Only the next can show what plain decoding costs.
-            self.tries_resting = not trial
+        elif may_try:
+            # One length alone cannot tell the cost of a request from that of a row.
+            is_due = bool(best) and num_reqs.bit_length() not in self.loads_tried
+            trial = 0 if is_due else self._trial(best, drafting)
+            loss = self._loss(steps[trial], speeds[best], seconds[best], num_unread)
+            if loss == np.inf:
+                self.turn = next(self.turns)
+            elif is_due or self.credit >= loss:
+                self.loads_tried.add(num_reqs.bit_length())
+                # What was saved up under another load must not pay for a run of trials now.
+                self.credit = min(max(self.credit - loss, 0), loss)
+                chosen, rests, self.turn = trial, False, next(self.turns)
+                # This step still scores drafts. Only the next can show what plain decoding costs.
+                self.tries_resting = not trial
         gain = float(speeds[best] / speeds[0])
         self.last = Choice(self.lengths[chosen], rests, self.lengths[best], gain)
         return self.last
+
+    def _loss(self, trial: Step, best_speed: float, best_seconds: float, num_unread: int) -> float:
+        """The seconds that a trial should lose, or infinity if it is not worth making."""
+        k, seconds = trial.num_drafts, self.costs.seconds(trial)
+        loss = seconds - self.acceptance.tokens_a_step()[k] / best_speed
+        # Bounded, so that a length that is wrongly thought slow still gets its turn.
+        loss = best_seconds * np.clip(loss / best_seconds, 0.1, 0.5 if self.last.best else 2)
+        if not k:
+            return 2 * loss
+        if num_unread:
+            loss += self._catching_up(trial, num_unread) - seconds
+            # No long pause to catch up, where even perfect drafts would not pay.
+            if loss > 4 * best_seconds and (k + 1) / seconds < best_speed * MARGIN:
+                return np.inf
+        return loss
 
     def _catching_up(self, step: Step, num_unread: int) -> float:
         """Reading may not have been measured yet, so it costs at least a share of the target's."""
