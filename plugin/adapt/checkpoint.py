@@ -3,6 +3,7 @@
 python -m vllm_volley.adapt.checkpoint DELTA FOLDER
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -42,6 +43,7 @@ def merge(delta: Path, out: Path) -> None:
         model.to(dtype).save_pretrained(staging)
         AutoTokenizer.from_pretrained(draft).save_pretrained(staging)
         for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == "config.json"):
+            shutil.copymode(Path(staging, "config.json"), file)  # Weights are saved as private.
             file.replace(out / file.name)
 
 

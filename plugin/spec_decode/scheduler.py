@@ -8,7 +8,7 @@ from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from . import gauges, plan
+from . import gauges, in_use, plan
 from .backlog import Backlog
 from .costs import Step
 from .options import switched_off
@@ -140,7 +140,7 @@ class Scheduler(scheduler.Scheduler):
         )
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
-        if stats := super().make_stats(*args, **kwargs):
+        if (stats := super().make_stats(*args, **kwargs)) and in_use(self.vllm_config):
             gauges.attach(stats, self.current_k, self.policy.last.gain if self.policy else None)
         return stats
 

@@ -110,7 +110,11 @@ def test_every_length_replays_graphs_under_async_scheduling(
 def test_the_real_policy_keeps_the_text_and_reports_its_gain(target, plain, tmp_path):
     prompts, spec = tiny_prompts([5, 9]), volley(KINDS["mlp"](tmp_path, target).path, adaptive=True)
     answers = tokens_of(generate(plain, prompts, greedy(200)))
-    with tiny_engine(target, speculative_config=spec) as llm:
+    with (
+        tiny_engine(target, speculative_config=spec) as older,
+        tiny_engine(target, speculative_config=spec) as llm,
+    ):
+        generate(older, prompts, greedy(2))  # A process's metrics belong to its newest engine.
         assert tokens_of(generate(llm, prompts, greedy(200))) == answers
         assert counter(llm, "spec_decode_num_drafts") > 0
         assert counter(llm, "volley_estimated_gain") >= 1
