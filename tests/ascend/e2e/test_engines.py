@@ -1,5 +1,7 @@
 """Engines on the Ascend backend, against the CPU backend."""
 
+import itertools
+
 import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -10,6 +12,7 @@ from tests.e2e import drafting
 from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
 from tests.e2e.multicard.cluster import cluster
 from tests.models import DEEPSEEK, make_speaking, make_tiny
+from vllm_volley.spec_decode.policy import Choice, Policy
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -69,6 +72,17 @@ def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
             guesses = sum(len(guesses) for *_, guesses in steps)
             # In half precision a near tie can go either way.
             assert len(drafting.wrong_drafts(drafter, steps)) < 0.1 * guesses
+
+
+def test_the_default_options_give_the_cpus_answers_as_k_changes(
+    target, check, tmp_path, monkeypatch
+):
+    choices = itertools.cycle(Choice(k, not k, k, 1.0) for k in (0, 0, 0, K, 2, 0, 0, 1, K))
+    monkeypatch.setattr(Policy, "choose", lambda *_: next(choices))
+    spec = volley(make_tiny(tmp_path, **drafting.PARD), adaptive=True, copy_repeats=True)
+    with npu_engine(target, speculative_config=spec) as llm:
+        check(target, PROMPTS, answers(llm))
+        assert acceptance(llm) > 0.05
 
 
 @stand_in_only

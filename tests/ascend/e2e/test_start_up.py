@@ -102,7 +102,7 @@ def test_a_missing_or_mismatched_part_is_named(spoil, message, monkeypatch):
 def open_device(config, local_rank, rank):
     worker = import_module("vllm_volley.backends.ascend.worker")
     opened = SimpleNamespace(
-        parallel_config=config.parallel_config, local_rank=local_rank, rank=rank
+        vllm_config=config, parallel_config=config.parallel_config, local_rank=local_rank, rank=rank
     )
     with mock.patch.multiple(worker, ascend=mock.DEFAULT, layers=mock.DEFAULT):
         worker.AscendWorker.open_device(opened)
