@@ -12,9 +12,6 @@ from typing import NamedTuple
 from .job import Job
 from .progress import Progress
 
-# Of the time budget. Training gets the rest, and whatever collecting does not use.
-SHARE = 1 / 4
-
 
 class Collected(NamedTuple):
     # By the prompt's number.
@@ -35,7 +32,7 @@ def load(job: Job) -> Collected:
 def collect(job: Job, prompts: dict[int, list[int]], context_len: int) -> Collected:
     """The engine gets a process of its own, so that training has all the memory afterwards."""
     done = load(job)
-    if done.seconds >= 60 * job.minutes * SHARE or prompts.keys() <= done.answers.keys():
+    if done.seconds >= job.collecting_budget or prompts.keys() <= done.answers.keys():
         return done
     arguments = pickle.dumps((job, prompts, context_len, os.getpid()))
     if subprocess.run([sys.executable, "-P", "-m", __name__], input=arguments).returncode:
@@ -62,7 +59,7 @@ def _answer(job: Job, prompts: dict[int, list[int]], context_len: int, parent: i
     params = SamplingParams(temperature=0, max_tokens=job.max_tokens, detokenize=False)
     # Enough to fill the device, and few enough that a kill loses little.
     at_once = 32 if engine.vllm_config.device_config.device_type == "cpu" else 256
-    started, budget = time.monotonic() - spent, 60 * job.minutes * SHARE
+    started, budget = time.monotonic() - spent, job.collecting_budget
     progress = Progress("Collecting answers")
 
     with (job.work / "answers.jsonl").open("a", buffering=1) as file:

@@ -27,6 +27,11 @@ class Job:
         """Holds whatever an unfinished run needs. It goes once the checkpoint is whole."""
         return self.out / "unfinished"
 
+    @property
+    def collecting_budget(self) -> float:
+        """In seconds. Training gets the rest, and whatever collecting does not use."""
+        return 60 * self.minutes / 4
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Takes a folder that is new or holds this same job, and keeps other runs out of it."""

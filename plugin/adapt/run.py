@@ -37,7 +37,7 @@ def run(job: Job, conversations: list[Conversation]) -> None:
         student = Student(job.draft, mask_token, job.num_drafts).to(PartialState().device)
         print(f"{len(train_set)} answers to train on, and {len(held_out)} held out.", flush=True)
         before = student.acceptance(held_out)
-        budget = 60 * job.minutes - min(seconds, 60 * job.minutes * answers.SHARE)
+        budget = 60 * job.minutes - min(seconds, job.collecting_budget)
         training.train(student, train_set, budget, job.work / "training.pt")
         after = student.acceptance(held_out)
         checkpoint.save_delta(student, job.out / "delta")
