@@ -24,8 +24,8 @@ struct Rows {
 
 // A linear layer, packed by plugin/ops/linear.py.
 struct Linear {
-  const void* weights;  // [panels, inputs, 64]
-  const float* scales;  // [panels, chunks of 128 inputs, 64], with int8 weights only
+  const void* weights;  // [4 streams, panels, a quarter of the inputs, panel width]
+  const float* scales;  // [panels, chunks of 128 inputs, panel width], with int8 weights only
   const void* bias;     // [outputs] in the activations' dtype, or null
   DType dtype;
   int64_t outputs;
@@ -72,6 +72,7 @@ struct DecoderLayer {
 };
 
 VOLLEY_API int64_t volley_instruction_level();
+VOLLEY_API int64_t volley_panel_width();
 VOLLEY_API void volley_set_threads(int64_t count);
 
 VOLLEY_API void volley_linear(const Rows& out, const Rows& x, const Linear& layer);

@@ -10,9 +10,7 @@
 namespace volley {
 namespace {
 
-// Vectors of keys, or of a value, that a tile works on at once.
-constexpr int kWidth = kAccumulators / kTileRows;
-constexpr int kKeysAtOnce = kWidth * kLanes;
+constexpr int kKeysAtOnce = kTileVectors * kLanes;
 
 template <class T>
 T* page(const Cache& cache, int64_t block, int64_t head) {
@@ -54,19 +52,19 @@ void score(float* scores, int64_t stride, const float* queries, int64_t query_st
   const int64_t head_size = context.cache.head_size, block_size = context.cache.block_size;
   const int last = (end - 1) / kLanes * kLanes;
   for (int at = origin; at < end; at += kKeysAtOnce) {
-    const T* keys[kWidth];
-    uintptr_t next_keys[kWidth], values[kWidth];
+    const T* keys[kTileVectors];
+    uintptr_t next_keys[kTileVectors], values[kTileVectors];
     VOLLEY_UNROLL
-    for (int v = 0; v < kWidth; ++v) {
+    for (int v = 0; v < kTileVectors; ++v) {
       keys[v] = context.key(std::min(at + v * kLanes, last));
       values[v] = uintptr_t(context.value(std::min(at + v * kLanes, last)));
       next_keys[v] = uintptr_t(context.key(std::min(at + kKeysAtOnce + v * kLanes, last)));
     }
-    Vec sum[Height][kWidth] = {};
+    Vec sum[Height][kTileVectors] = {};
     for (int64_t d = 0; d < head_size; ++d) {
-      Vec key[kWidth];
+      Vec key[kTileVectors];
       VOLLEY_UNROLL
-      for (int v = 0; v < kWidth; ++v) {
+      for (int v = 0; v < kTileVectors; ++v) {
         key[v] = load(keys[v] + d * block_size);
         prefetch(next_keys[v] + d * block_size * sizeof(T));
         prefetch(values[v] + d * kLanes * sizeof(T));
@@ -75,13 +73,13 @@ void score(float* scores, int64_t stride, const float* queries, int64_t query_st
       for (int r = 0; r < Height; ++r) {
         const Vec query = splat(queries[r * query_stride + d]);
         VOLLEY_UNROLL
-        for (int v = 0; v < kWidth; ++v) sum[r][v] = fma(query, key[v], sum[r][v]);
+        for (int v = 0; v < kTileVectors; ++v) sum[r][v] = fma(query, key[v], sum[r][v]);
       }
     }
     VOLLEY_UNROLL
     for (int r = 0; r < Height; ++r) {
       VOLLEY_UNROLL
-      for (int v = 0; v < kWidth; ++v)
+      for (int v = 0; v < kTileVectors; ++v)
         store(scores + r * stride + (at - origin) + v * kLanes, sum[r][v]);
     }
   }
@@ -172,8 +170,8 @@ void attend(const Rows& out, const Rows& query, const Cache& cache, const Batch&
     totals[r] = soften(scores + r * length, length, {seen(r).begin - origin, seen(r).end - origin},
                        scoring.soft_cap);
   int64_t d = 0;
-  for (; d + kWidth * kLanes <= head_size; d += kWidth * kLanes)
-    mix<T, Height, kWidth>(outs, scores, length, totals, context, origin, span, d, kLanes);
+  for (; d + kTileVectors * kLanes <= head_size; d += kTileVectors * kLanes)
+    mix<T, Height, kTileVectors>(outs, scores, length, totals, context, origin, span, d, kLanes);
   for (; d < head_size; d += kLanes)
     mix<T, Height, 1>(outs, scores, length, totals, context, origin, span, d, head_size - d);
 }

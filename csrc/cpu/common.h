@@ -14,6 +14,8 @@ namespace volley {
 constexpr int kCacheLine = 64;
 // The most rows that share one load of a weight, key or value.
 constexpr int kTileRows = 6;
+// The vectors of sums that each of them has in registers.
+constexpr int kTileVectors = kAccumulators / kTileRows;
 // Below this many elements, waking the other threads costs more than it saves.
 constexpr int64_t kWorthThreading = 1 << 15;
 

@@ -1,9 +1,12 @@
 // out = x W^T + bias, reading the weights from memory once for every kBlockRows rows.
 //
-// A panel holds 64 outputs, input after input, so a thread reads memory in one straight line. It
-// takes a panel a chunk at a time: each tile of rows passes over the chunk while it is in cache,
-// and prefetches a share of the next one, so memory stays busy however many rows there are.
-// Each output is one chain of float32 multiply-adds in input order.
+// A panel holds as many outputs as a tile of rows can sum in registers. Its inputs are dealt in turn
+// to kStreams parts of the matrix, since a core reads several straight lines faster than one. A
+// thread takes a panel a chunk at a time: each tile passes over the chunk while it is in cache, and
+// prefetches a share of a later one, so memory stays busy however many rows there are.
+//
+// Each output is one chain of float32 multiply-adds in input order. With int8 weights, x is rounded
+// to 16 bits and a chunk is summed in integers, two inputs to an instruction.
 #include <omp.h>
 
 #include "common.h"
@@ -11,101 +14,125 @@
 namespace volley {
 namespace {
 
-constexpr int kPanel = 64;
-constexpr int kHalfPanel = kPanel / 2;
+constexpr int kPanel = kTileVectors * kLanes;
+constexpr int kStreams = 4;
 constexpr int kChunk = 128;
+// Inputs are padded to whole rounds of the streams, also where they go in pairs.
+constexpr int kInputMultiple = 2 * kStreams;
 constexpr int kBlockRows = 8 * kTileRows;
-// The most that a thread claims at once: a long stream, yet short enough that the other threads
-// can cover for one that was interrupted.
+constexpr int kPrefetchBytes = 1024;
+// About what a thread claims at once: a long read, yet short enough that the other threads can
+// cover for one that was interrupted.
 constexpr int64_t kSpanBytes = 1 << 20;
+// Where a rounded chunk of x keeps its scale, after the pairs.
+constexpr int kScaleAt = kChunk / 2;
 
-// The weights that one input has for the outputs from `column` and from `column` + 32.
+// One output's weights for two inputs.
+struct BytePair {
+  int8_t first, second;
+};
+
 template <class W>
-VOLLEY_INLINE void load_pair(const W* weights, int column, Vec& low, Vec& high) {
-  if constexpr (std::is_same_v<W, BFloat16>) {
-    // Packing put both in one word, so a shift and a mask widen them.
-    const Words words = read<Words>(weights + 2 * column);
-    low = (Vec)(words << 16);
-    high = (Vec)(words & 0xffff0000);
-  } else {
-    low = load(weights + column);
-    high = load(weights + column + kHalfPanel);
+constexpr bool kScaled = std::is_same_v<W, BytePair>;
+
+int64_t padded(int64_t inputs) { return ceil_div(inputs, kInputMultiple) * kInputMultiple; }
+
+// What a panel holds for one input, or one pair.
+template <class W, class V>
+VOLLEY_INLINE void load_weights(const W* from, V (&to)[kTileVectors]) {
+  VOLLEY_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) {
+    if constexpr (kScaled<W>) {
+      to[v] = load_byte_pairs(from + v * kLanes);
+    } else if constexpr (std::is_same_v<W, BFloat16>) {
+      // Packing put both halves of the panel in the same words, so a shift and a mask widen them.
+      const Words words = read<Words>(from + v % (kTileVectors / 2) * 2 * kLanes);
+      to[v] = (Vec)(v < kTileVectors / 2 ? words << 16 : words & 0xffff0000);
+    } else {
+      to[v] = load(from + v * kLanes);
+    }
   }
 }
 
 template <class W>
 struct Chunk {
-  const W* weights;     // [depth, kPanel]
+  const W* weights;     // [rounds, kPanel] in each stream
   const float* scales;  // [kPanel], with int8 weights
-  int depth;
+  int64_t stream_size;
+  int rounds;
 };
 
-// sums[Height, kPanel] += x[Height, kChunk] . chunk, prefetching `share` bytes an input from `ahead`.
+// sums[Height, kPanel] += x[Height, kChunk] . chunk, prefetching `share` bytes a round from `ahead`
+// in each stream.
 template <class W, int Height>
 __attribute__((noinline)) void accumulate(float* sums, const float* x, const Chunk<W>& chunk,
                                           uintptr_t ahead, int share) {
-  constexpr bool kScaled = std::is_same_v<W, int8_t>;
-  constexpr int kFit = std::min(kAccumulators / (2 * Height), kHalfPanel / kLanes);
-  constexpr int kPairs = kFit >= 8 ? 8 : kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
-  constexpr int kStrips = kHalfPanel / (kPairs * kLanes);
-  constexpr int kLines = ceil_div(kPanel * sizeof(W) / kStrips, kCacheLine);
-  const int step = ceil_div(share, kStrips);
+  using V = std::conditional_t<kScaled<W>, Ints, Vec>;
+  V sum[Height][kTileVectors] = {};
+  const auto each_sum = [&](auto body) __attribute__((always_inline)) {
+    VOLLEY_UNROLL
+    for (int r = 0; r < Height; ++r) {
+      VOLLEY_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) body(r, v, sums + r * kPanel + v * kLanes);
+    }
+  };
+  if constexpr (!kScaled<W>) each_sum([&](int r, int v, float* at) { sum[r][v] = load(at); });
 
-  for (int strip = 0; strip < kHalfPanel; strip += kPairs * kLanes) {
-    const auto column = [=](int v) { return strip + v / 2 * kLanes + v % 2 * kHalfPanel; };
-    Vec sum[Height][2 * kPairs];
-    VOLLEY_UNROLL
-    for (int r = 0; r < Height; ++r) {
+  const W* weights = chunk.weights;
+  const int64_t stream_size = chunk.stream_size;
+  for (const float *input = x, *end = x + chunk.rounds * kStreams; input < end; input += kStreams) {
+#pragma GCC unroll 1  // Unrolled, a tall tile spills its sums.
+    for (int stream = 0; stream < kStreams; ++stream) {
+      V weight[kTileVectors];
+      load_weights(weights + stream * stream_size, weight);
       VOLLEY_UNROLL
-      for (int v = 0; v < 2 * kPairs; ++v)
-        sum[r][v] = kScaled ? Vec{} : load(sums + r * kPanel + column(v));
+      for (size_t line = 0; line < kPanel * sizeof(W); line += kCacheLine)
+        prefetch(ahead + stream * stream_size * sizeof(W) + line);
+      each_sum([&](int r, int v, float*) {
+        const float* value = input + r * kChunk + stream;
+        if constexpr (kScaled<W>) {
+          sum[r][v] = dot_pairs(read<int32_t>(value) + Ints{}, weight[v], sum[r][v]);
+        } else {
+          sum[r][v] = fma(splat(*value), weight[v], sum[r][v]);
+        }
+      });
     }
-    const W* weights = chunk.weights;
-    for (const float *input = x, *end = x + chunk.depth; input < end; ++input) {
-      Vec weight[2 * kPairs];
-      VOLLEY_UNROLL
-      for (int v = 0; v < 2 * kPairs; v += 2) load_pair(weights, column(v), weight[v], weight[v + 1]);
-      VOLLEY_UNROLL
-      for (int line = 0; line < kLines; ++line) prefetch(ahead + line * kCacheLine);
-      VOLLEY_UNROLL
-      for (int r = 0; r < Height; ++r) {
-        const Vec value = splat(input[r * kChunk]);
-        VOLLEY_UNROLL
-        for (int v = 0; v < 2 * kPairs; ++v) sum[r][v] = fma(value, weight[v], sum[r][v]);
-      }
-      weights += kPanel;
-      ahead += step;
-    }
-    VOLLEY_UNROLL
-    for (int r = 0; r < Height; ++r) {
-      VOLLEY_UNROLL
-      for (int v = 0; v < 2 * kPairs; ++v) {
-        float* to = sums + r * kPanel + column(v);
-        store(to, kScaled ? fma(sum[r][v], load(chunk.scales + column(v)), load(to)) : sum[r][v]);
-      }
-    }
+    weights += kPanel;
+    ahead += share;
   }
+
+  each_sum([&](int r, int v, float* at) {
+    if constexpr (kScaled<W>) {
+      const Vec scale = load(chunk.scales + v * kLanes) * x[r * kChunk + kScaleAt];
+      store(at, fma(__builtin_convertvector(sum[r][v], Vec), scale, load(at)));
+    } else {
+      store(at, sum[r][v]);
+    }
+  });
 }
 
 // sums[height, kPanel] = x . panel, with x as `widen` leaves it.
 template <class W>
 void multiply_panel(float* sums, const float* x, int height, int64_t inputs, const Linear& layer,
                     int64_t panel) {
-  const int tiles = ceil_div(height, kTileRows);
-  const int share = ceil_div(kPanel * sizeof(W), tiles);
-  const int64_t chunks = ceil_div(inputs, kChunk);
+  constexpr int kRoundInputs = kScaled<W> ? 2 * kStreams : kStreams, kRounds = kChunk / kRoundInputs;
+  constexpr int kRoundBytes = kPanel * sizeof(W);
+  const int tiles = ceil_div(height, kTileRows), share = ceil_div(kRoundBytes, tiles);
+  const int shortest = height / tiles, num_taller = height % tiles;
+  const int64_t rounds = padded(inputs) / kRoundInputs, chunks = ceil_div(rounds, kRounds);
+  const int64_t stream_size = ceil_div(layer.outputs, kPanel) * rounds * kPanel;
   std::fill_n(sums, height * kPanel, 0.f);
   for (int64_t c = 0; c < chunks; ++c) {
-    Chunk<W> chunk = {static_cast<const W*>(layer.weights) + (panel * inputs + c * kChunk) * kPanel,
-                      nullptr, int(std::min<int64_t>(kChunk, inputs - c * kChunk))};
-    if (layer.scales) {
+    Chunk<W> chunk = {static_cast<const W*>(layer.weights) + (panel * rounds + c * kRounds) * kPanel,
+                      nullptr, stream_size, int(least(kRounds, rounds - c * kRounds))};
+    if constexpr (kScaled<W>) {
       chunk.scales = layer.scales + (panel * chunks + c) * kPanel;
-      for (int at = 0; at < kPanel; at += kCacheLine / sizeof(float))
-        prefetch(uintptr_t(chunk.scales + at));
+      for (size_t line = 0; line < kPanel * sizeof(float); line += kCacheLine)
+        prefetch(uintptr_t(chunk.scales + 4 * kPanel) + line);
     }
-    uintptr_t ahead = uintptr_t(chunk.weights) + kChunk * kPanel * sizeof(W);
-    for (int tile = 0, first = 0; tile < tiles; ++tile, ahead += share * chunk.depth) {
-      const int count = ceil_div(height - first, tiles - tile);
+    uintptr_t ahead = uintptr_t(chunk.weights) + std::max(kRounds * kRoundBytes, kPrefetchBytes);
+    for (int tile = 0, first = 0; tile < tiles; ++tile, ahead += share * chunk.rounds) {
+      const int count = shortest + (tile < num_taller);
       with_tile_rows(count, [&](auto rows) {
         accumulate<W, rows()>(sums + first * kPanel, x + (c * height + first) * kChunk, chunk,
                               ahead, share);
@@ -115,13 +142,30 @@ void multiply_panel(float* sums, const float* x, int height, int64_t inputs, con
   }
 }
 
+// Replaces a chunk of floats by 16-bit integers and the scale that restores them.
+void round_chunk(float* chunk) {
+  constexpr float kMost = 32767;
+  Vec tops = splat(1e-30f);
+  for (int k = 0; k < kChunk; k += kLanes) {
+    const Vec size = (Vec)((Words)load(chunk + k) & 0x7fffffff);
+    tops = size > tops ? size : tops;
+  }
+  const float scale = max_lane(tops) / kMost;
+  for (int k = 0; k < kChunk; k += kLanes)
+    store_halves(chunk + k / 2, (Words)(load(chunk + k) / scale + kWhole) & 0xffff);
+  chunk[kScaleAt] = scale;
+}
+
 // Copies rows of x to floats laid out as [chunks, height, kChunk], the order they are read in.
-template <class T>
+template <class T, class W>
 void widen(float* to, const Rows& x, int64_t first, int height) {
-  for (int r = 0; r < height; ++r)
-    for (int64_t k = 0; k < x.width; k += kLanes)
-      store(to + (k / kChunk * height + r) * kChunk + k % kChunk,
-            load(row<T>(x, first + r) + k, x.width - k));
+  for (int64_t begin = 0; begin < x.width; begin += kChunk)
+    for (int r = 0; r < height; ++r, to += kChunk) {
+      const T* from = row<T>(x, first + r) + begin;
+      const int64_t count = x.width - begin;
+      for (int k = 0; k < kChunk; k += kLanes) store(to + k, k < count ? load(from + k, count - k) : Vec{});
+      if constexpr (kScaled<W>) round_chunk(to);
+    }
 }
 
 template <class T>
@@ -138,8 +182,12 @@ void write_panel(const Rows& out, int64_t first, int height, int64_t panel, cons
 template <class T, class W>
 void linear(const Rows& out, const Rows& x, const Linear& layer) {
   const int64_t panels = ceil_div(layer.outputs, kPanel), blocks = ceil_div(x.count, kBlockRows);
-  const int64_t threads = omp_get_max_threads(), bytes = panels * kPanel * x.width * sizeof(W);
-  const int64_t spans = std::min(panels, threads * ceil_div(bytes, threads * kSpanBytes));
+  const int64_t bytes = panels * kPanel * x.width * (kScaled<W> ? 1 : sizeof(W));
+  const int64_t spans = std::max<int64_t>(4 * omp_get_max_threads(), bytes / kSpanBytes);
+  // Spans get shorter and shorter, so that the threads end together.
+  const auto start = [=](int64_t span) {
+    return panels - panels * (spans - span) * (spans - span) / (spans * spans);
+  };
 #pragma omp parallel if (bytes * x.count > kWorthThreading)
   {
     thread_local Scratch scratch;
@@ -151,9 +199,11 @@ void linear(const Rows& out, const Rows& x, const Linear& layer) {
       const int64_t block = item / spans, span = item % spans;
       const int64_t first = x.count * block / blocks;
       const int height = x.count * (block + 1) / blocks - first;
-      if (widened != block) widen<T>(wide, x, first, height);
+      const int64_t begin = start(span), end = start(span + 1);
+      if (begin == end) continue;
+      if (widened != block) widen<T, W>(wide, x, first, height);
       widened = block;
-      for (int64_t panel = panels * span / spans; panel < panels * (span + 1) / spans; ++panel) {
+      for (int64_t panel = begin; panel < end; ++panel) {
         multiply_panel<W>(sums, wide, height, x.width, layer, panel);
         write_panel(out, first, height, panel, sums, static_cast<const T*>(layer.bias));
       }
@@ -164,10 +214,12 @@ void linear(const Rows& out, const Rows& x, const Linear& layer) {
 }  // namespace
 }  // namespace volley
 
+int64_t volley_panel_width() { return volley::kPanel; }
+
 void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
   volley::with_float_type(x.dtype, [&](auto type) {
     using T = decltype(type);
-    if (layer.dtype == kInt8) return volley::linear<T, int8_t>(out, x, layer);
+    if (layer.dtype == kInt8) return volley::linear<T, volley::BytePair>(out, x, layer);
     volley::linear<T, T>(out, x, layer);
   });
 }
@@ -181,7 +233,7 @@ const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& 
   for (int64_t group = 0; group < num_groups; ++group) num_busy += starts[group + 1] > starts[group];
   with_float_type(x.dtype, [&](auto type) {
     using T = decltype(type);
-    const int64_t size = ceil_div(first.outputs, kPanel) * kPanel * x.width;
+    const int64_t size = ceil_div(first.outputs, kPanel) * kPanel * padded(x.width);
     const auto multiply = [&](int64_t group) {
       const int64_t begin = starts[group], count = starts[group + 1] - begin;
       const auto part = [=](const Rows& rows) {

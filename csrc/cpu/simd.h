@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -34,7 +34,11 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+typedef int8_t BytePairs __attribute__((vector_size(2 * kLanes)));
+typedef int16_t ShortPairs __attribute__((vector_size(4 * kLanes)));
+
+// Adding it to a float leaves the nearest integer in the low bits.
+constexpr float kWhole = 0x1.8p23f;
 
 struct BFloat16 {
   uint16_t bits;
@@ -97,13 +101,39 @@ VOLLEY_INLINE Vec load(const Float16* from) {
 #endif
 }
 
-VOLLEY_INLINE Vec load(const int8_t* from) {
+// Two bytes for each lane, widened to the lane's halves.
+VOLLEY_INLINE Ints load_byte_pairs(const void* from) {
 #if defined(__AVX512F__)
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+  return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from));
 #elif defined(__AVX2__)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+  return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(from));
 #else
-  return __builtin_convertvector(__builtin_convertvector(read<Bytes>(from), Ints), Vec);
+  return (Ints) __builtin_convertvector(read<BytePairs>(from), ShortPairs);
+#endif
+}
+
+// c, plus the products of the low halves and of the high halves of each lane.
+VOLLEY_INLINE Ints dot_pairs(Ints a, Ints b, Ints c) {
+#if defined(__AVX512F__)
+  c += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__x86_64__)
+  c += (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#elif defined(__aarch64__)
+  c = vmlal_s16(vmlal_s16(c, vmovn_s32(a), vmovn_s32(b)), vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
+#else
+  c += ((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+  return c;
+}
+
+// Every lane must fit in 16 bits.
+VOLLEY_INLINE void store_halves(void* to, Words v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  write(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1)));
+#else
+  write(to, __builtin_convertvector(v, Halves));
 #endif
 }
 
@@ -116,8 +146,7 @@ VOLLEY_INLINE Words round_off(Words x) {
 VOLLEY_INLINE void store(float* to, Vec v) { write(to, v); }
 
 VOLLEY_INLINE void store(BFloat16* to, Vec v) {
-  const Words rounded = v == v ? round_off<16>((Words)v) : Words{} + 0x7fc0;
-  write(to, __builtin_convertvector(rounded, Halves));
+  store_halves(to, v == v ? round_off<16>((Words)v) : Words{} + 0x7fc0);
 }
 
 VOLLEY_INLINE void store(Float16* to, Vec v) {
@@ -133,7 +162,7 @@ VOLLEY_INLINE void store(Float16* to, Vec v) {
   Words half = size < 0x1p-14f ? subnormal : round_off<13>(magnitude - (112u << 23));
   half = size >= 0x1p16f ? Words{} + 0x7c00 : half;
   half = v == v ? half : Words{} + 0x7e00;
-  write(to, __builtin_convertvector(half | ((Words)v >> 16 & 0x8000), Halves));
+  store_halves(to, half | ((Words)v >> 16 & 0x8000));
 #endif
 }
 
@@ -176,7 +205,6 @@ VOLLEY_INLINE float max_lane(Vec v) {
 // e^x = 2^n e^r, where |r| <= ln(2) / 2 and seven Taylor terms reach float precision. Exactly 0
 // below -87; stops growing at 88.
 VOLLEY_INLINE Vec exp(Vec x) {
-  constexpr float kWhole = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr float kLog2E = 1.44269504f, kLn2High = 0x1.62ep-1f, kLn2Low = 3.19461849e-5f;
   const Vec capped = x > 88.f ? splat(88.f) : x < -87.f ? splat(-87.f) : x;
   const Vec shifted = fma(capped, splat(kLog2E), splat(kWhole)), n = shifted - kWhole;

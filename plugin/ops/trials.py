@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, int32, int64
 
 from .. import ops
-from .linear import pack, packed_shape
+from .cpu.library import packed_shape
+from .linear import pack
 
 Twin = Callable[..., None]
 
@@ -89,7 +90,7 @@ def _verification() -> tuple[Any, ...]:
 
 def _matrix(outputs: int) -> Tensor:
     weight = noise(outputs, 200) / 14
-    return pack(weight, weight.new_empty(packed_shape(weight))).weights
+    return pack(weight, weight.new_empty(packed_shape(*weight.shape))).weights
 
 
 def _groups() -> tuple[Any, ...]:

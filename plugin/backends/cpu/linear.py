@@ -13,8 +13,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from ... import ops
+from ...ops.cpu.library import packed_shape
 from ...ops.cpu.memory import allocate_together, release_freed_memory
-from ...ops.linear import Packed, pack, packed_shape
+from ...ops.linear import Packed, pack
 
 
 class PackedLinearMethod(UnquantizedLinearMethod):
@@ -36,7 +37,7 @@ class Stack:
     """Matrices of one shape, packed from [matrices, outputs, inputs]. See `ops.grouped_linear`."""
 
     def __init__(self, matrices: Tensor) -> None:
-        shape = len(matrices), *packed_shape(matrices[0])
+        shape = len(matrices), *packed_shape(*matrices.shape[1:])
         (self.weights,) = allocate_together([shape], matrices.dtype)
         self.outputs = matrices.shape[1]
         for matrix, into in zip(matrices, self.weights, strict=True):
@@ -89,7 +90,8 @@ def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> 
     layers = [layer for layer in layers if layer.weight.ndim == 2]
     layers = [layer for layer in layers if layer.weight.dtype == config.dtype]
     storage = allocate_together(
-        [packed_shape(layer.weight) for layer in layers], torch.int8 if int8 else config.dtype
+        [packed_shape(*layer.weight.shape) for layer in layers],
+        torch.int8 if int8 else config.dtype,
     )
     for layer, into in zip(layers, storage, strict=True):
         layer.quant_method = PackedLinearMethod(pack(layer.weight.data, into), len(layer.weight))

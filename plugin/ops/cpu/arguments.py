@@ -6,8 +6,8 @@ The results hold bare addresses, so the caller keeps the tensors alive.
 import torch
 from torch import Tensor
 
-from ..linear import CHUNK, PANEL
-from .library import DTYPES, Batch, Cache, Linear, Rows
+from ..linear import CHUNK
+from .library import DTYPES, Batch, Cache, Linear, Rows, packed_shape
 
 # The widest vector of keys must not straddle two blocks.
 BLOCK_MULTIPLE = 16
@@ -46,11 +46,12 @@ def linear(
     inputs: int,
     outputs: int,
 ) -> Linear:
-    panels, chunks = -(-outputs // PANEL), -(-inputs // CHUNK)
+    _, panels, _, width = shape = packed_shape(outputs, inputs)
+    chunks = -(-inputs // CHUNK)
     stored = dtype if scales is None else torch.int8
     return Linear(
-        address("weights", weights, stored, panels, inputs, PANEL),
-        None if scales is None else address("scales", scales, torch.float32, panels, chunks, PANEL),
+        address("weights", weights, stored, *shape),
+        None if scales is None else address("scales", scales, torch.float32, panels, chunks, width),
         None if bias is None else address("bias", bias, dtype, outputs),
         DTYPES[stored],
         outputs,
