@@ -16,9 +16,9 @@ import torch
 
 from vllm_volley import ops
 from vllm_volley.ops import cpu
-from vllm_volley.ops.cpu.library import packed_shape
+from vllm_volley.ops.cpu.arguments import packed_shape
 from vllm_volley.ops.cpu.memory import allocate_together
-from vllm_volley.ops.linear import pack
+from vllm_volley.ops.cpu.packing import pack
 
 LAYER = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
 
@@ -46,10 +46,10 @@ def main() -> None:
 
     cpu.install()
     plain = [torch.randn(shape) for shape in LAYER] * args.layers
-    storage = allocate_together(
-        [packed_shape(*shape) for shape in LAYER * args.layers], torch.int8 if args.int8 else dtype
-    )
-    packed = [pack(weight.to(dtype), into) for weight, into in zip(plain, storage, strict=True)]
+    shapes = [packed_shape(*weight.shape) for weight in plain]
+    storage = allocate_together(shapes, torch.int8 if args.int8 else dtype)
+    pairs = zip(plain, storage, strict=True)
+    packed = [pack(weight.to(dtype), into, int8=args.int8) for weight, into in pairs]
     inputs = {width: torch.randn(max(counts), width) for _, width in LAYER}
     narrow = {width: x.to(dtype) for width, x in inputs.items()}
     out = torch.empty(max(counts), max(outputs for outputs, _ in LAYER), dtype=dtype)

@@ -75,6 +75,8 @@ VOLLEY_API int64_t volley_instruction_level();
 VOLLEY_API int64_t volley_panel_width();
 VOLLEY_API void volley_set_threads(int64_t count);
 
+// Lays a matrix out as `Linear` wants it, in its own dtype or as int8 if `scales` is not null.
+VOLLEY_API void volley_pack(void* weights, float* scales, const Rows& matrix);
 VOLLEY_API void volley_linear(const Rows& out, const Rows& x, const Linear& layer);
 // The other groups' matrices follow `first`, end to end. `starts` is [num_groups + 1].
 VOLLEY_API const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& first,

@@ -1,24 +1,17 @@
 // out = x W^T + bias, reading the weights from memory once for every kBlockRows rows.
 //
-// A panel holds as many outputs as a tile of rows can sum in registers. Its inputs are dealt in turn
-// to kStreams parts of the matrix, since a core reads several straight lines faster than one. A
-// thread takes a panel a chunk at a time: each tile passes over the chunk while it is in cache, and
-// prefetches a share of a later one, so memory stays busy however many rows there are.
+// A thread takes a panel a chunk at a time: each tile of rows passes over the chunk while it is in
+// cache, and prefetches a share of a later one, so memory stays busy however many rows there are.
 //
 // Each output is one chain of float32 multiply-adds in input order. With int8 weights, x is rounded
 // to 16 bits and a chunk is summed in integers, two inputs to an instruction.
 #include <omp.h>
 
-#include "common.h"
+#include "packed.h"
 
 namespace volley {
 namespace {
 
-constexpr int kPanel = kTileVectors * kLanes;
-constexpr int kStreams = 4;
-constexpr int kChunk = 128;
-// Inputs are padded to whole rounds of the streams, also where they go in pairs.
-constexpr int kInputMultiple = 2 * kStreams;
 constexpr int kBlockRows = 8 * kTileRows;
 constexpr int kPrefetchBytes = 1024;
 // About what a thread claims at once: a long read, yet short enough that the other threads can
@@ -27,15 +20,8 @@ constexpr int64_t kSpanBytes = 1 << 20;
 // Where a rounded chunk of x keeps its scale, after the pairs.
 constexpr int kScaleAt = kChunk / 2;
 
-// One output's weights for two inputs.
-struct BytePair {
-  int8_t first, second;
-};
-
 template <class W>
 constexpr bool kScaled = std::is_same_v<W, BytePair>;
-
-int64_t padded(int64_t inputs) { return ceil_div(inputs, kInputMultiple) * kInputMultiple; }
 
 // What a panel holds for one input, or one pair.
 template <class W, class V>
@@ -142,29 +128,13 @@ void multiply_panel(float* sums, const float* x, int height, int64_t inputs, con
   }
 }
 
-// Replaces a chunk of floats by 16-bit integers and the scale that restores them.
-void round_chunk(float* chunk) {
-  constexpr float kMost = 32767;
-  Vec tops = splat(1e-30f);
-  for (int k = 0; k < kChunk; k += kLanes) {
-    const Vec size = (Vec)((Words)load(chunk + k) & 0x7fffffff);
-    tops = size > tops ? size : tops;
-  }
-  const float scale = max_lane(tops) / kMost;
-  for (int k = 0; k < kChunk; k += kLanes)
-    store_halves(chunk + k / 2, (Words)(load(chunk + k) / scale + kWhole) & 0xffff);
-  chunk[kScaleAt] = scale;
-}
-
 // Copies rows of x to floats laid out as [chunks, height, kChunk], the order they are read in.
 template <class T, class W>
 void widen(float* to, const Rows& x, int64_t first, int height) {
   for (int64_t begin = 0; begin < x.width; begin += kChunk)
     for (int r = 0; r < height; ++r, to += kChunk) {
-      const T* from = row<T>(x, first + r) + begin;
-      const int64_t count = x.width - begin;
-      for (int k = 0; k < kChunk; k += kLanes) store(to + k, k < count ? load(from + k, count - k) : Vec{});
-      if constexpr (kScaled<W>) round_chunk(to);
+      load_chunk(to, row<T>(x, first + r) + begin, x.width - begin);
+      if constexpr (kScaled<W>) to[kScaleAt] = round_chunk(to, 32767);
     }
 }
 
@@ -213,8 +183,6 @@ void linear(const Rows& out, const Rows& x, const Linear& layer) {
 
 }  // namespace
 }  // namespace volley
-
-int64_t volley_panel_width() { return volley::kPanel; }
 
 void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
   volley::with_float_type(x.dtype, [&](auto type) {

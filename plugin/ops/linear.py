@@ -9,11 +9,9 @@ from torch import Tensor
 
 from .registry import op
 
-# These two are kStreams and kChunk in csrc/cpu/linear.cpp.
+# These two are kStreams and kChunk in csrc/cpu/packed.h.
 STREAMS = 4
 CHUNK = 128
-# The outputs that are packed at a time, so that they stay in cache.
-BATCH = 64
 
 
 class Packed(NamedTuple):
@@ -29,52 +27,22 @@ class Packed(NamedTuple):
     scales: Tensor | None
 
 
-def shape_for(outputs: int, inputs: int, width: int) -> tuple[int, int, int, int]:
-    """width: the outputs in a panel, which the kernel decides."""
-    return STREAMS, -(-outputs // width), 2 * -(-inputs // (2 * STREAMS)), width
-
-
-def _in_order(weights: Tensor) -> Tensor:
-    """A view that flattens to [outputs, inputs]: three axes for the one, three for the other."""
+def unpack(weights: Tensor, scales: Tensor | None) -> Tensor:
+    """The float32 matrix, padding included, that a `Packed` stands for."""
     streams, panels, depth, width = weights.shape
     halves, pair = 1 + (weights.dtype == torch.bfloat16), 1 + (weights.dtype == torch.int8)
     stored = weights.view(streams, panels, depth // pair, width // halves, halves, pair)
-    return stored.permute(1, 4, 3, 2, 0, 5)
+    values = stored.permute(1, 4, 3, 2, 0, 5).flatten(3).flatten(0, 2).float()
+    if scales is None:
+        return values
+    return values * scales.mT.flatten(0, 1).repeat_interleave(CHUNK, dim=1)[:, : streams * depth]
 
 
-def pack(weight: Tensor, into: Tensor) -> Packed:
-    """Packs [outputs, inputs] `into` a tensor of `shape_for` it, of the same dtype or int8."""
-    _, panels, depth, width = into.shape
-    scales, places, step = None, _in_order(into), BATCH // width
-    if into.dtype == torch.int8:
-        scales = torch.empty(panels, -(-STREAMS * depth // CHUNK), width, dtype=torch.float32)
-    for index, rows in enumerate(weight.split(BATCH)):
-        part = slice(index * step, (index + 1) * step)
-        padding = 0, STREAMS * depth - rows.shape[1], 0, -len(rows) % width
-        rows = F.pad(rows, padding) if any(padding) else rows
-        if scales is not None:
-            rows, units = _round_chunks(rows, 127)
-            scales[part] = units.unflatten(0, (-1, width)).mT
-        places[part] = rows.reshape(places[part].shape)
-    return Packed(into, scales)
-
-
-def _round_chunks(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Whole numbers up to `most`, and the scale of each chunk of them."""
-    inputs = rows.shape[1]
-    chunks = F.pad(rows.float(), (0, -inputs % CHUNK)).unflatten(1, (-1, CHUNK))
-    scales = chunks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / most
-    return (chunks / scales).round().flatten(1)[:, :inputs], scales[..., 0]
-
-
-def _scaled(rows: Tensor, scales: Tensor) -> Tensor:
-    return rows * scales.repeat_interleave(CHUNK, dim=1)[:, : rows.shape[1]]
-
-
-def unpack(weights: Tensor, scales: Tensor | None) -> Tensor:
-    """The float32 matrix, padding included, that a `Packed` stands for."""
-    values = _in_order(weights).flatten(3).flatten(0, 2).float()
-    return values if scales is None else _scaled(values, scales.mT.flatten(0, 1))
+def _round_to_16_bits(x: Tensor) -> Tensor:
+    inputs = x.shape[1]
+    chunks = F.pad(x.float(), (0, -inputs % CHUNK)).unflatten(1, (-1, CHUNK))
+    scales = chunks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 32767
+    return ((chunks / scales).round() * scales).flatten(1)[:, :inputs]
 
 
 @op("out")
@@ -87,7 +55,7 @@ def linear(
     """
     matrix = unpack(weights, scales)[: out.shape[1], : x.shape[1]]
     if scales is not None:
-        x = _scaled(*_round_chunks(x, 32767))
+        x = _round_to_16_bits(x)
     out.copy_(F.linear(x.float(), matrix, None if bias is None else bias.float()))
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, int32, int64
 
 from .. import ops
-from .cpu.library import packed_shape
-from .linear import pack
+from .cpu.packing import pack
 
 Twin = Callable[..., None]
 
@@ -89,8 +88,7 @@ def _verification() -> tuple[Any, ...]:
 
 
 def _matrix(outputs: int) -> Tensor:
-    weight = noise(outputs, 200) / 14
-    return pack(weight, weight.new_empty(packed_shape(*weight.shape))).weights
+    return pack(noise(outputs, 200) / 14).weights
 
 
 def _groups() -> tuple[Any, ...]:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_volley import ops
-from vllm_volley.ops.cpu.library import packed_shape
-from vllm_volley.ops.linear import pack
+from vllm_volley.ops.cpu.packing import pack
 from vllm_volley.ops.registry import Op
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -35,9 +34,7 @@ def strided(dtype, rows, width):
 
 def packed(dtype, outputs, inputs, int8=False):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
-    return pack(
-        weight, torch.empty(packed_shape(*weight.shape), dtype=torch.int8 if int8 else dtype)
-    )
+    return pack(weight, int8=int8)
 
 
 def linear(dtype, int8, rows, inputs, outputs):

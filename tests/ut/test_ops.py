@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 from tests.ut import op_cases
 from vllm_volley import ops
-from vllm_volley.ops.cpu.library import packed_shape
-from vllm_volley.ops.linear import pack, shape_for, unpack
+from vllm_volley.ops.cpu.packing import pack
+from vllm_volley.ops.linear import unpack
 
 GUARD = 256
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
@@ -55,21 +55,17 @@ def test_op_survives_torch_compile(case):
 
 
 @pytest.mark.parametrize("dtype", op_cases.FLOATS)
-@pytest.mark.parametrize("width", [8, 16, 64])
-def test_packing_keeps_every_weight(dtype, width):
-    weight = op_cases.randn(dtype, 130, 203)
-    restored = unpack(*pack(weight, torch.empty(shape_for(130, 203, width), dtype=dtype)))
-    assert torch.equal(restored, F.pad(weight.float(), (0, 5, 0, -130 % width)))
+def test_packing_keeps_every_weight(dtype, instruction_set):
+    weight = op_cases.randn(dtype, 130, 1203)
+    restored = unpack(*pack(weight))
+    assert torch.equal(restored, F.pad(weight.float(), (0, 5, 0, len(restored) - 130)))
 
 
-def test_an_int8_outlier_blurs_only_its_own_chunk():
+def test_an_int8_outlier_blurs_only_its_own_chunk(instruction_set):
     torch.manual_seed(0)
-    weight = torch.rand(70, 304) * 2 - 1
+    weight = torch.rand(70, 301) * 2 - 1
     weight[5, 0], weight[6] = 1000, 0
-    error = (
-        unpack(*pack(weight, torch.empty(packed_shape(*weight.shape), dtype=torch.int8)))[:70]
-        - weight
-    )
+    error = unpack(*pack(weight, int8=True))[:70, :301] - weight
     assert error[5, :128].abs().max() <= 1000 / 254
     error[5, :128] = 0
     assert error.abs().max() <= 1.001 / 254
@@ -80,7 +76,7 @@ def test_every_half_precision_value_converts_as_in_torch(dtype, instruction_set)
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
     weight = torch.tensor([[1], [1.5], [0.3333], [1e-3], [300]], dtype=dtype)
     out = torch.empty(len(x), len(weight), dtype=dtype)
-    ops.linear(out, x, *pack(weight, torch.empty(packed_shape(*weight.shape), dtype=dtype)), None)
+    ops.linear(out, x, *pack(weight), None)
     expected = (x.float() * weight.float().T).to(dtype)
     torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)
 

@@ -13,9 +13,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from ... import ops
-from ...ops.cpu.library import packed_shape
+from ...ops.cpu.arguments import packed_shape
 from ...ops.cpu.memory import allocate_together, release_freed_memory
-from ...ops.linear import Packed, pack
+from ...ops.cpu.packing import pack
+from ...ops.linear import Packed
 
 
 class PackedLinearMethod(UnquantizedLinearMethod):
@@ -89,11 +90,10 @@ def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> 
     # That leaves out convolutions, and a head that the drafter shares with the packed target.
     layers = [layer for layer in layers if layer.weight.ndim == 2]
     layers = [layer for layer in layers if layer.weight.dtype == config.dtype]
-    storage = allocate_together(
-        [packed_shape(*layer.weight.shape) for layer in layers],
-        torch.int8 if int8 else config.dtype,
-    )
+    shapes = [packed_shape(*layer.weight.shape) for layer in layers]
+    storage = allocate_together(shapes, torch.int8 if int8 else config.dtype)
     for layer, into in zip(layers, storage, strict=True):
-        layer.quant_method = PackedLinearMethod(pack(layer.weight.data, into), len(layer.weight))
+        packed = pack(layer.weight.data, into, int8=int8)
+        layer.quant_method = PackedLinearMethod(packed, len(layer.weight))
         if isinstance(layer, (LinearBase, ParallelLMHead)):
             free_weight(layer)

@@ -30,14 +30,13 @@ class CpuWorker(OwnWorker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
         # The host has just dropped to one thread, expecting a device to do the work.
-        torch.set_num_threads(1)
+        torch.set_num_threads(sharing.thread_count(sharing.workers(self.vllm_config)))
         layers.isolate_rows(self.get_model())
         pack_model(self.get_model(), self.model_config)
         if (drafter := self.get_draft_model()) is not None:
             proposer = self.model_runner.speculator
             int8 = isinstance(proposer, Proposer) and proposer.options.draft_weights == "int8"
             pack_model(drafter, proposer.draft_model_config, int8=int8)
-        torch.set_num_threads(sharing.thread_count(sharing.workers(self.vllm_config)))
         kernels = f"{cpu.library.chosen()} kernels on {torch.get_num_threads()} threads"
         announce(self.vllm_config, "CPU", kernels)
 

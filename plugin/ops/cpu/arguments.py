@@ -6,8 +6,8 @@ The results hold bare addresses, so the caller keeps the tensors alive.
 import torch
 from torch import Tensor
 
-from ..linear import CHUNK
-from .library import DTYPES, Batch, Cache, Linear, Rows, packed_shape
+from ..linear import CHUNK, STREAMS
+from .library import DTYPES, Batch, Cache, Linear, Rows, active
 
 # The widest vector of keys must not straddle two blocks.
 BLOCK_MULTIPLE = 16
@@ -36,6 +36,12 @@ def rows(name: str, tensor: Tensor, dtype: torch.dtype, count: int, width: int) 
     require(dtype in DTYPES and dtype.is_floating_point, "use float32, bfloat16 or float16")
     _check(name, tensor, dtype, (count, width), width > 0 and tensor.stride(-1) == 1)
     return Rows(tensor.data_ptr(), DTYPES[dtype], count, width, tensor.stride(0))
+
+
+def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int, int]:
+    """The width of a panel depends on the instruction set."""
+    width = active().volley_panel_width()
+    return STREAMS, -(-outputs // width), 2 * -(-inputs // (2 * STREAMS)), width
 
 
 def linear(

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 import torch
 
 from ... import envs
-from ..linear import shape_for
 
 # In the order of `volley_instruction_level`.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
@@ -63,6 +62,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "instruction_level": (c_int64, []),
     "panel_width": (c_int64, []),
     "set_threads": (None, [c_int64]),
+    "pack": (None, [c_void_p, c_void_p, _ROWS]),
     "linear": (None, [_ROWS, _ROWS, POINTER(Linear)]),
     "grouped_linear": (c_char_p, [_ROWS, _ROWS, POINTER(Linear), c_void_p, c_int64]),
     "rms_norm": (None, [_ROWS, _ROWS, _ROWS, c_void_p, c_double]),
@@ -111,11 +111,6 @@ def chosen() -> str:
 @functools.cache
 def active() -> ctypes.CDLL:
     return _load(chosen())
-
-
-def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int, int]:
-    """How the active build wants a matrix packed."""
-    return shape_for(outputs, inputs, active().volley_panel_width())
 
 
 def call(name: str, *args: object) -> None:
