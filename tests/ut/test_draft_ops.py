@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.kernels import cases
 from vllm_volley import ops
+from vllm_volley.ops.cpu import twins
 
 MASK = 999
 
@@ -115,3 +117,12 @@ def test_a_typical_draft_replaces_the_sample(probabilities, draft, expected):
     rows = int32([0, draft] * 2), int32([0, 2, 4]), torch.tensor([7] * 4)
     ops.verify(sampled, num_sampled, logits, *rows, torch.tensor([True, False]), 0.09, 0.3)
     assert sampled.tolist() == [[7, -1] if expected == 7 else [draft, 7], [7, -1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rule", ["greedy", "sampled typical"])
+def test_the_cpu_twin_of_verify_agrees_on_ties_and_nans(dtype, rule):
+    torch.manual_seed(0)
+    random.seed(0)
+    where = {"twins": twins, "device": "cpu", "run": lambda launch, _: launch()}
+    cases.verification(300, dtype, [4, 1, 6, 3] * 4, rule, True, **where)

@@ -17,4 +17,5 @@ def install() -> None:
     ops.rotary.add_twin("CPU", twins.rotary)
     ops.write_kv.add_twin("CPU", twins.write_kv)
     ops.paged_attention.add_twin("CPU", twins.paged_attention)
+    ops.verify.add_twin("CPU", twins.verify)
     ops.batch_memcpy.add_twin("CPU", twins.batch_memcpy)

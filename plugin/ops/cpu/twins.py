@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ... import ops
 from . import arguments
 from .arguments import address, require, rows
 from .library import Scoring, call
@@ -103,6 +104,24 @@ def paged_attention(
         arguments.batch(query_start_loc, seq_lens, block_table),
         Scoring(scale, soft_cap, window),
     )
+
+
+def verify(
+    sampled: Tensor,
+    num_sampled: Tensor,
+    logits: Tensor,
+    inputs: Tensor,
+    cu_num_logits: Tensor,
+    samples: Tensor | None,
+    typical: Tensor | None,
+    threshold: float,
+    alpha: float,
+) -> None:
+    """Only its argmax is slow in torch, and NumPy's has the same rules."""
+    if samples is None:
+        samples = torch.from_numpy(logits.float().numpy().argmax(axis=1))
+    rows = logits, inputs, cu_num_logits, samples
+    ops.verify.reference(sampled, num_sampled, *rows, typical, threshold, alpha)
 
 
 def batch_memcpy(sources: Tensor, destinations: Tensor, sizes: Tensor) -> None:
