@@ -16,8 +16,8 @@ class Plan(NamedTuple):
 
     # Whether the drafter does not run at all.
     rests: bool = False
-    # For each request that is behind: its id, and the positions that the drafter must first read.
-    unread: tuple[tuple[str, int, int], ...] = ()
+    # For each request that is behind: its id, and how many tokens the drafter must first read.
+    unread: tuple[tuple[str, int], ...] = ()
 
 
 def is_adaptive(config: VllmConfig) -> bool:

@@ -80,7 +80,7 @@ class Proposer(PassRunner):
             return all_drafts  # An idle rank, which runs only so that others can use its experts.
         if self.plan.rests:
             return all_drafts
-        if self.plan.unread and self.drafter.attends and not self.drafter.shift:
+        if self.plan.unread:
             self._catch_up(batch)
         if num_speculative_tokens and self.drafter.parallel and self.graphs.needs_capture():
             num_speculative_tokens = None  # Its graphs draft all K, and spare rows cost little.
@@ -129,7 +129,7 @@ class Proposer(PassRunner):
         A pass has a row for every request. One with nothing left to read gets its first row of
         this step, which the first pass then overwrites.
         """
-        num_reqs, unread = batch.num_reqs, {name: end - at for name, at, end in self.plan.unread}
+        num_reqs, unread = batch.num_reqs, dict(self.plan.unread)
         ends = batch.seq_lens_cpu_upper_bound.numpy()[:num_reqs]
         ends = ends - np.diff(batch.query_start_loc_np[: num_reqs + 1])
         left = np.array([unread.get(name, 0) for name in batch.req_ids])

@@ -10,6 +10,7 @@ from vllm.v1.request import Request
 
 from . import gauges, in_use, plan
 from .backlog import Backlog
+from .config import ModelConfig
 from .costs import Step
 from .options import switched_off
 from .policy import Policy
@@ -31,7 +32,9 @@ class Scheduler(scheduler.Scheduler):
         adaptive = plan.is_adaptive(self.vllm_config)
         self.policy = Policy(plan.lengths(self.vllm_config)) if adaptive else None
         # The target's features are gone after their step, so such a drafter cannot catch up.
+        # One with no cache at all has nothing to catch up with.
         self.needs_features = family.base_method == "eagle3"
+        self.catches_up = adaptive and isinstance(family, ModelConfig)
         self.backlog = Backlog(self.kv_cache_manager, self.kv_cache_config.kv_cache_groups)
         # By the id of each scheduler output that is in flight: its step, and when it was made.
         self.in_flight: dict[int, tuple[Step, float]] = {}
@@ -53,10 +56,10 @@ class Scheduler(scheduler.Scheduler):
         output = scheduler_output
         requests = [self.requests[name] for name in output.num_scheduled_tokens]
         takers = [request for request in requests if self._takes_drafts(request)]
-        if self.policy:
+        if self.catches_up:
             self._update_backlog(output)
-            if requests:
-                self._adapt(self.policy, output, requests, takers)
+        if self.policy and requests:
+            self._adapt(self.policy, output, requests, takers)
         elif takers:
             self.current_k = output.num_spec_tokens_to_schedule
         if not takers:
@@ -90,17 +93,17 @@ class Scheduler(scheduler.Scheduler):
         # How many drafts were kept may not be known yet, and the backlog needs exact lengths.
         rests &= not output.scheduled_spec_decode_tokens
 
-        unread = self._unread(output, requests, rests)
+        unread = self._unread(output, requests, rests) if self.catches_up else ()
         output.num_spec_tokens_to_schedule, output.volley_plan = k, plan.Plan(rests, unread)
         num_rows = output.total_num_scheduled_tokens
-        num_read = 0 if rests else num_rows + sum(end - start for _, start, end in unread)
+        num_read = 0 if rests else num_rows + sum(count for _, count in unread)
         num_scored = sum(map(len, output.scheduled_spec_decode_tokens.values()))
         step = Step(len(requests), num_rows, num_scored, context, k, num_read)
         self.in_flight[id(output)] = step, time.perf_counter()
 
     def _unread(
         self, output: SchedulerOutput, requests: list[Request], rests: bool
-    ) -> tuple[tuple[str, int, int], ...]:
+    ) -> tuple[tuple[str, int], ...]:
         unread, backlog = [], self.backlog
         new = {request.req_id for request in output.scheduled_new_reqs}
         for request in requests if rests or backlog.stale_blocks or backlog.starts else ():
@@ -111,7 +114,7 @@ class Scheduler(scheduler.Scheduler):
             if rests or (name in backlog.starts and not self._takes_drafts(request)):
                 backlog.skip(name, begin, end)
             elif (start := backlog.read(name, begin, end)) < begin:
-                unread.append((name, start, begin))
+                unread.append((name, begin - start))
         return tuple(unread)
 
     def update_from_output(self, scheduler_output: SchedulerOutput, *args: Any) -> Any:
