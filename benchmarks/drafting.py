@@ -78,10 +78,10 @@ def main() -> None:
 
     def start(drafter: str) -> LLM:
         spec = {"method": "volley", "model": drafter, "num_speculative_tokens": args.drafts}
-        spec["speculator_options"] = {"adaptive": False}
+        spec["speculator_options"] = {"adaptive": False} | (args.options or {})
         return LLM(
             args.target,
-            speculative_config=spec | {"speculator_options": args.options},
+            speculative_config=spec,
             max_model_len=1024,
             max_num_seqs=1,
             kv_cache_memory_bytes=1 << 29,
