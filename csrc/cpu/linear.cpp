@@ -153,7 +153,8 @@ template <class T, class W>
 void linear(const Rows& out, const Rows& x, const Linear& layer) {
   const int64_t panels = ceil_div(layer.outputs, kPanel), blocks = ceil_div(x.count, kBlockRows);
   const int64_t bytes = panels * kPanel * x.width * (kScaled<W> ? 1 : sizeof(W));
-  const int64_t spans = std::max<int64_t>(4 * omp_get_max_threads(), bytes / kSpanBytes);
+  const int64_t threads = omp_get_max_threads();
+  const int64_t spans = least(2 * panels, std::max(4 * threads, bytes / kSpanBytes));
   // Spans get shorter and shorter, so that the threads end together.
   const auto start = [=](int64_t span) {
     return panels - panels * (spans - span) * (spans - span) / (spans * spans);

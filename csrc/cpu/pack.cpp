@@ -21,7 +21,8 @@ void pack(void* weights, float* scales, const Rows& matrix) {
 #pragma omp parallel for if (stream_size > kWorthThreading)
   for (int64_t item = 0; item < panels * chunks; ++item) {
     const int64_t first = item / chunks * kPanel, begin = item % chunks * kChunk;
-    const int64_t at = (first * inputs + begin * kPanel) / kStreams, count = least(kChunk, inputs - begin);
+    const int64_t at = (first * inputs + begin * kPanel) / kStreams;
+    const int count = least(kChunk, inputs - begin);
     T values[kPanel][kChunk] = {};
     for (int r = 0; r < least(kPanel, matrix.count - first); ++r)
       std::copy_n(row<T>(matrix, first + r) + begin, least(kChunk, matrix.width - begin), values[r]);

@@ -131,7 +131,8 @@ VOLLEY_INLINE Ints dot_pairs(Ints a, Ints b, Ints c) {
 // Every lane must fit in 16 bits.
 VOLLEY_INLINE void store_halves(void* to, Words v) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  write(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1)));
+  const __m256i lanes = (__m256i)v;
+  write(to, _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));
 #else
   write(to, __builtin_convertvector(v, Halves));
 #endif
