@@ -1,0 +1,89 @@
+"""Throughput against plain decoding at several loads, with a good drafter and a useless one.
+
+    python benchmarks/load.py PROMPTS.jsonl [--loads 1,4,16,32] [--max-tokens 64]
+
+Three engines answer the same batches, prompts included. They take turns step by step, and each
+counts only its own time, so a machine whose speed drifts slows them alike.
+"""
+
+import argparse
+import itertools
+import os
+import tempfile
+import time
+from pathlib import Path
+
+os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # An engine then steps only when it is asked.
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+from vllm import LLM, SamplingParams
+
+from vllm_volley import conversations
+
+
+def with_random_weights(drafter: str, folder: str) -> str:
+    set_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(drafter)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(drafter).save_pretrained(folder)
+    return folder
+
+
+def answer(
+    engines: dict[str, LLM], prompts: list[list[int]], max_tokens: int, seconds: dict[str, float]
+) -> None:
+    """Adds each engine's time to `seconds`. The one that has the fewest tokens steps next."""
+    params = SamplingParams(temperature=0, max_tokens=max_tokens)
+    cores = {name: llm.llm_engine for name, llm in engines.items()}
+    texts: dict[str, dict[str, list[int]]] = {name: {} for name in engines}
+    for core, (number, prompt) in itertools.product(cores.values(), enumerate(prompts)):
+        core.add_request(str(number), {"prompt_token_ids": prompt}, params)
+    while busy := [name for name, core in cores.items() if core.has_unfinished_requests()]:
+        name = min(busy, key=lambda name: sum(map(len, texts[name].values())))
+        started = time.perf_counter()
+        results = cores[name].step()
+        seconds[name] += time.perf_counter() - started
+        texts[name] |= {it.request_id: list(it.outputs[0].token_ids) for it in results}
+    if differing := [name for name in engines if texts[name] != texts["plain"]]:
+        raise SystemExit(f"The text differs from plain decoding's with: {', '.join(differing)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--loads", default="1,4,16,32")
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--at-least", type=int, default=8, help="prompts at each load")
+    args = parser.parse_args()
+
+    def start(drafter: str | None) -> LLM:
+        return LLM(
+            args.target,
+            speculative_config=drafter and {"method": "volley", "model": drafter},
+            max_model_len=2048,
+            kv_cache_memory_bytes=3 << 29,
+            max_num_batched_tokens=256,  # Keeps the turns short.
+            use_tqdm_on_load=False,
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        useless = with_random_weights(args.drafter, folder)
+        engines = {"plain": start(None), "good": start(args.drafter), "random": start(useless)}
+    tokenizer = engines["plain"].get_tokenizer()
+    chats = map(conversations.question, conversations.read(args.prompts))
+    prompts = itertools.cycle([conversations.tokenize(tokenizer, chat) for chat in chats])
+    for load in map(int, args.loads.split(",")):
+        seconds = dict.fromkeys(engines, 0.0)
+        for _ in range(-(-args.at_least // load)):
+            answer(engines, list(itertools.islice(prompts, load)), args.max_tokens, seconds)
+            for llm in engines.values():
+                llm.reset_prefix_cache()
+        gains = [f"{name} {seconds['plain'] / seconds[name]:.3f}x" for name in ("good", "random")]
+        print(f"{load:3} requests: plain {seconds['plain']:.0f} s, {', '.join(gains)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
