@@ -13,7 +13,7 @@ from .backlog import Backlog
 from .config import ModelConfig
 from .costs import Step
 from .options import switched_off
-from .policy import Policy
+from .policy import Load, Policy
 
 
 class Scheduler(scheduler.Scheduler):
@@ -82,10 +82,10 @@ class Scheduler(scheduler.Scheduler):
         context = sum(request.num_tokens for request in requests) / len(requests)
         k, rests = 0, True
         if takers:
-            starts = self.backlog.starts
-            behind = (request for request in takers if request.request_id in starts)
-            num_unread = sum(it.num_computed_tokens - starts[it.request_id] for it in behind)
-            choice = policy.choose(len(self.running), context, num_unread, not output.skip_drafts)
+            num_unread = sum(map(self._num_unread, takers)) if self.catches_up else 0
+            left = sum(policy.tokens_left(it.num_output_tokens, it.max_tokens) for it in takers)
+            load = Load(self._batch_size(output), context, num_unread, left / len(takers))
+            choice = policy.choose(load, not output.skip_drafts)
             k = 0 if output.skip_drafts else choice.num_drafts
             rests, self.current_k = choice.rests, choice.best
         if self.needs_features and (takers or self.cache_config.enable_prefix_caching):
@@ -100,6 +100,17 @@ class Scheduler(scheduler.Scheduler):
         num_scored = sum(map(len, output.scheduled_spec_decode_tokens.values()))
         step = Step(len(requests), num_rows, num_scored, context, k, num_read)
         self.in_flight[id(output)] = step, time.perf_counter()
+
+    def _batch_size(self, output: SchedulerOutput) -> int:
+        """Counts those that wait behind a prompt, since they will soon join the batch."""
+        newest = self.running[-1]
+        end = newest.num_computed_tokens + output.num_scheduled_tokens.get(newest.request_id, 0)
+        num_joining = len(self.waiting) if end < newest.num_prompt_tokens else 0
+        return min(len(self.running) + num_joining, self.max_num_running_reqs)
+
+    def _num_unread(self, request: Request) -> int:
+        start = self.backlog.starts.get(request.request_id, request.num_computed_tokens)
+        return max(request.num_tokens - 1 - start, 0)
 
     def _unread(
         self, output: SchedulerOutput, requests: list[Request], rests: bool
@@ -127,6 +138,11 @@ class Scheduler(scheduler.Scheduler):
             self.last_done = now
         self.reached[:] = self.accepted[:] = 0
         return outputs
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        if self.policy:
+            self.policy.observe_answer(request.num_output_tokens)
+        return super()._free_request(request, *args, **kwargs)
 
     def make_spec_decoding_stats(
         self,

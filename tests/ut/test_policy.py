@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from vllm_volley.spec_decode.costs import Step
-from vllm_volley.spec_decode.policy import Policy
+from vllm_volley.spec_decode.policy import Load, Policy
 
 CONTEXT = 500
 LOADS = (1, 4, 16, 32, 64, 128, 256)
@@ -47,7 +47,7 @@ class Engine:
         for _ in range(num_steps):
             # Requests end, and take their backlog with them.
             self.unread = min(self.unread, num_reqs * CONTEXT)
-            choice = self.policy.choose(num_reqs, CONTEXT, self.unread, True)
+            choice = self.policy.choose(Load(num_reqs, CONTEXT, self.unread, CONTEXT), True)
             rows, runs = num_reqs * (1 + self.scored), self.scored or not choice.rests
             read = rows + self.unread if runs else 0
             step = Step(num_reqs, rows, rows - num_reqs, CONTEXT, choice.num_drafts, read)
@@ -86,8 +86,9 @@ def test_from_a_cold_start_it_is_within_5_percent_of_the_best_length(name):
 @pytest.mark.parametrize("name", DEVICES)
 def test_it_follows_the_load_up_and_down(name):
     engine = Engine(name)
-    for load in (*LOADS, 64, 1):
-        assert engine.speed(load, GOOD, 300) > 0.95 * engine.best_speed(load, GOOD), load
+    # After resting at 256, catching up with 64 requests alone takes the time of 12 steps.
+    for load, num_steps in (*((load, 300) for load in LOADS), (64, 600), (1, 300)):
+        assert engine.speed(load, GOOD, num_steps) > 0.95 * engine.best_speed(load, GOOD), load
 
 
 @pytest.mark.parametrize("name", DEVICES)
@@ -108,3 +109,36 @@ def test_the_estimated_gain_is_near_the_true_one(name):
     engine.speed(4, GOOD, 400)
     gain = engine.best_speed(4, GOOD) / engine.fixed_speed(4, GOOD, 0)
     assert engine.policy.last.gain == pytest.approx(gain, rel=0.2)
+
+
+def prompt_step(num_tokens):
+    return Step(1, num_tokens, 0, CONTEXT, 5, num_tokens)
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_the_drafter_reads_a_prompt_only_if_the_answer_can_repay_it(name):
+    engine = Engine(name)
+    engine.speed(1, GOOD, 200)
+    engine.policy.observe(prompt_step(2000), engine.seconds(prompt_step(2000)))
+    assert engine.policy.choose(Load(1, CONTEXT, 8000, 1), False).rests
+    assert engine.policy.choose(Load(1, CONTEXT, 8000, 1000), False).num_drafts
+    assert engine.policy.choose(Load(1, CONTEXT, 0, 1), False).num_drafts
+
+
+def test_a_slow_prompt_is_not_all_blamed_on_the_drafter():
+    engine = Engine("cpu, sequential")
+    engine.speed(1, GOOD, 200)
+    unread = prompt_step(700)._replace(num_drafts=0, num_read=0)
+    engine.policy.observe(unread, engine.seconds(unread))
+    engine.policy.observe(prompt_step(700), 5 * engine.seconds(prompt_step(700)))
+    engine.policy.costs._fit()
+    assert engine.policy.choose(Load(1, CONTEXT, 700, 64), False).num_drafts
+
+
+def test_answers_are_expected_to_be_like_recent_ones():
+    policy = Policy(EVERY)
+    for _ in range(100):
+        policy.observe_answer(3)
+    assert policy.tokens_left(0, 1000) == pytest.approx(3, abs=0.1)
+    assert policy.tokens_left(50, 1000) == 50
+    assert policy.tokens_left(50, 60) == 10

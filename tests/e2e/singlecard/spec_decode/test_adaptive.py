@@ -1,6 +1,7 @@
 """Engines whose K changes, and whose drafter rests and catches up."""
 
 import itertools
+import json
 
 import pytest
 
@@ -19,7 +20,7 @@ from tests.e2e.engines import (
 )
 from tests.kernels import builds
 from vllm_volley.spec_decode.backlog import Backlog
-from vllm_volley.spec_decode.policy import Choice, Policy
+from vllm_volley.spec_decode.policy import Choice, Load, Policy
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="they steer an engine that was forked")
 
@@ -105,6 +106,29 @@ def test_every_length_replays_graphs_under_async_scheduling(
         generate(llm, tiny_prompts([7, 7], seed=1), greedy(40))
         (replays,) = llm.collective_rpc("replays_in_decoding_steps")
     assert set(replays) == ({1} if kind == "pard" else {1, 2, K})
+
+
+def test_the_policy_is_told_what_is_unread_waiting_and_left(target, tmp_path, monkeypatch):
+    log = tmp_path / "loads"
+
+    def choose(policy, load, _):
+        with log.open("a") as file:
+            print(json.dumps([policy.answer_length, *load]), file=file)
+        return Choice(0, True, 0, 1.0)
+
+    monkeypatch.setattr(Policy, "choose", choose)
+    arguments = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
+    with tiny_engine(target, speculative_config=adaptive(target), **arguments) as llm:
+        llm.sleep(level=0)  # So that all three are queued before the first step.
+        llm.enqueue([{"prompt_token_ids": it} for it in tiny_prompts([100, 9, 9])], greedy(5))
+        llm.wake_up()
+        llm.wait_for_completion()
+        generate(llm, tiny_prompts([20], seed=1), greedy(3))
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    loads = [Load(*load) for _, *load in rows]
+    assert loads[0] == loads[1] == Load(3, 100, 99, 5)
+    assert loads[-3:] == [Load(1, 20, 19, 3), Load(1, 21, 20, 2), Load(1, 22, 21, 1)]
+    assert rows[-1][0] < rows[0][0]
 
 
 def test_the_real_policy_keeps_the_text_and_reports_its_gain(target, plain, tmp_path):
