@@ -17,6 +17,7 @@ from setuptools.errors import CCompilerError, CompileError, ExecError
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+AVX512_AMD = [*AVX512, "-mavx512bf16", "-mavx512vnni"]
 BUILDERS = {name: runpy.run_path(f"csrc/{name}/build.py") for name in ("cuda", "ascend")}
 
 
@@ -24,7 +25,7 @@ def cpu_libraries() -> list[Extension]:
     """The same sources once for each instruction set; one of them is chosen at run time."""
     builds: dict[str, list[str]] = {"portable": []}
     if platform.machine() == "x86_64":
-        builds |= {"avx2": AVX2, "avx512": AVX512}
+        builds |= {"avx2": AVX2, "avx512": AVX512, "avx512_amd": AVX512_AMD}
     return [
         Extension(
             f"vllm_volley.ops.cpu._{name}",
@@ -64,7 +65,8 @@ class BuildKernels(build_ext):
         except (CCompilerError, ExecError) as error:
             raise SystemExit(
                 f"{error}\nVolley could not compile its CPU kernels. They need a C++17 compiler "
-                "with OpenMP: install g++ (Debian, Ubuntu) or gcc-c++ (Fedora), or set CXX to one."
+                "with OpenMP, such as GCC 10 or later: install g++ (Debian, Ubuntu) or gcc-c++ "
+                "(Fedora), or set CXX to one."
             ) from None
 
 

@@ -46,8 +46,9 @@ def main() -> None:
 
     cpu.install()
     plain = [torch.randn(shape) for shape in LAYER] * args.layers
-    shapes = [packed_shape(*weight.shape) for weight in plain]
-    storage = allocate_together(shapes, torch.int8 if args.int8 else dtype)
+    stored = torch.int8 if args.int8 else dtype
+    shapes = [packed_shape(outputs, inputs, stored) for outputs, inputs in LAYER * args.layers]
+    storage = allocate_together(shapes, stored)
     pairs = zip(plain, storage, strict=True)
     packed = [pack(weight.to(dtype), into, int8=args.int8) for weight, into in pairs]
     inputs = {width: torch.randn(max(counts), width) for _, width in LAYER}
@@ -60,7 +61,7 @@ def main() -> None:
             ops.linear(out[:count, :outputs], narrow[width][:count], weights, scales, None)
 
     jobs: dict[str, Callable[[], object]] = {
-        "read": lambda: [weights.view(torch.float32).sum() for weights in storage],
+        "read": lambda: [weights.flatten().view(torch.float32).sum() for weights in storage],
         "torch": lambda: [inputs[weight.shape[1]] @ weight.T for weight in plain],
     }
     seconds = interleaved(jobs | {str(n): partial(volley, n) for n in counts}, args.repeats)

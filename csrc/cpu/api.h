@@ -24,11 +24,12 @@ struct Rows {
 
 // A linear layer, packed by plugin/ops/linear.py.
 struct Linear {
-  const void* weights;  // [4 streams, panels, a quarter of the inputs, panel width]
+  const void* weights;  // `Packed` there has the layout
   const float* scales;  // [panels, chunks of 128 inputs, panel width], with int8 weights only
   const void* bias;     // [outputs] in the activations' dtype, or null
   DType dtype;
   int64_t outputs;
+  int64_t streams;  // 1 or 4
 };
 
 // One layer's KV cache. A page holds one head of one block: its keys as [head_size, block_size],
@@ -73,10 +74,12 @@ struct DecoderLayer {
 
 VOLLEY_API int64_t volley_instruction_level();
 VOLLEY_API int64_t volley_panel_width();
+// How many of an output's weights sit side by side: 1 or 2.
+VOLLEY_API int64_t volley_inputs_together(DType dtype);
 VOLLEY_API void volley_set_threads(int64_t count);
 
 // Lays a matrix out as `Linear` wants it, in its own dtype or as int8 if `scales` is not null.
-VOLLEY_API void volley_pack(void* weights, float* scales, const Rows& matrix);
+VOLLEY_API void volley_pack(void* weights, float* scales, const Rows& matrix, int64_t streams);
 VOLLEY_API void volley_linear(const Rows& out, const Rows& x, const Linear& layer);
 // The other groups' matrices follow `first`, end to end. `starts` is [num_groups + 1].
 VOLLEY_API const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& first,

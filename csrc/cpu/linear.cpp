@@ -3,8 +3,8 @@
 // A thread takes a panel a chunk at a time: each tile of rows passes over the chunk while it is in
 // cache, and prefetches a share of a later one, so memory stays busy however many rows there are.
 //
-// Each output is one chain of float32 multiply-adds in input order. With int8 weights, x is rounded
-// to 16 bits and a chunk is summed in integers, two inputs to an instruction.
+// Each output is one chain of float32 multiply-adds in a fixed order. With int8 weights, x is
+// rounded to 16 bits and a chunk is summed in integers, two inputs to an instruction.
 #include <omp.h>
 
 #include "packed.h"
@@ -21,7 +21,9 @@ constexpr int64_t kSpanBytes = 1 << 20;
 constexpr int kScaleAt = kChunk / 2;
 
 template <class W>
-constexpr bool kScaled = std::is_same_v<W, BytePair>;
+constexpr bool kScaled = std::is_same_v<W, Pair<int8_t>>;
+template <class W>
+constexpr bool kPaired = kInputsIn<W> == 2;
 
 // What a panel holds for one input, or one pair.
 template <class W, class V>
@@ -30,6 +32,8 @@ VOLLEY_INLINE void load_weights(const W* from, V (&to)[kTileVectors]) {
   for (int v = 0; v < kTileVectors; ++v) {
     if constexpr (kScaled<W>) {
       to[v] = load_byte_pairs(from + v * kLanes);
+    } else if constexpr (kPaired<W>) {
+      to[v] = read<Ints>(from + v * kLanes);
     } else if constexpr (std::is_same_v<W, BFloat16>) {
       // Packing put both halves of the panel in the same words, so a shift and a mask widen them.
       const Words words = read<Words>(from + v % (kTileVectors / 2) * 2 * kLanes);
@@ -42,14 +46,14 @@ VOLLEY_INLINE void load_weights(const W* from, V (&to)[kTileVectors]) {
 
 template <class W>
 struct Chunk {
-  const W* weights;     // [rounds, kPanel] in each stream
+  const W* weights;
   const float* scales;  // [kPanel], with int8 weights
-  int64_t stream_size;
+  int64_t slot_stride, round_stride;
   int rounds;
 };
 
 // sums[Height, kPanel] += x[Height, kChunk] . chunk, prefetching `share` bytes a round from `ahead`
-// in each stream.
+// for each slot.
 template <class W, int Height>
 __attribute__((noinline)) void accumulate(float* sums, const float* x, const Chunk<W>& chunk,
                                           uintptr_t ahead, int share) {
@@ -65,25 +69,25 @@ __attribute__((noinline)) void accumulate(float* sums, const float* x, const Chu
   if constexpr (!kScaled<W>) each_sum([&](int r, int v, float* at) { sum[r][v] = load(at); });
 
   const W* weights = chunk.weights;
-  const int64_t stream_size = chunk.stream_size;
-  for (const float *input = x, *end = x + chunk.rounds * kStreams; input < end; input += kStreams) {
+  const int64_t slot_stride = chunk.slot_stride, round_stride = chunk.round_stride;
+  for (const float *input = x, *end = x + chunk.rounds * kSlots; input < end; input += kSlots) {
 #pragma GCC unroll 1  // Unrolled, a tall tile spills its sums.
-    for (int stream = 0; stream < kStreams; ++stream) {
-      V weight[kTileVectors];
-      load_weights(weights + stream * stream_size, weight);
+    for (int slot = 0; slot < kSlots; ++slot) {
+      std::conditional_t<kPaired<W>, Ints, Vec> weight[kTileVectors];
+      load_weights(weights + slot * slot_stride, weight);
       VOLLEY_UNROLL
       for (size_t line = 0; line < kPanel * sizeof(W); line += kCacheLine)
-        prefetch(ahead + stream * stream_size * sizeof(W) + line);
+        prefetch(ahead + slot * slot_stride * sizeof(W) + line);
       each_sum([&](int r, int v, float*) {
-        const float* value = input + r * kChunk + stream;
-        if constexpr (kScaled<W>) {
+        const float* value = input + r * kChunk + slot;
+        if constexpr (kPaired<W>) {
           sum[r][v] = dot_pairs(read<int32_t>(value) + Ints{}, weight[v], sum[r][v]);
         } else {
           sum[r][v] = fma(splat(*value), weight[v], sum[r][v]);
         }
       });
     }
-    weights += kPanel;
+    weights += round_stride;
     ahead += share;
   }
 
@@ -101,22 +105,23 @@ __attribute__((noinline)) void accumulate(float* sums, const float* x, const Chu
 template <class W>
 void multiply_panel(float* sums, const float* x, int height, int64_t inputs, const Linear& layer,
                     int64_t panel) {
-  constexpr int kRoundInputs = kScaled<W> ? 2 * kStreams : kStreams, kRounds = kChunk / kRoundInputs;
-  constexpr int kRoundBytes = kPanel * sizeof(W);
-  const int tiles = ceil_div(height, kTileRows), share = ceil_div(kRoundBytes, tiles);
+  const Layout<W> layout(layer.outputs, inputs, layer.streams);
+  constexpr int kRounds = kChunk / Layout<W>::kRoundInputs;
+  const int round_bytes = layout.round_stride * sizeof(W);
+  const int tiles = ceil_div(height, kTileRows), share = ceil_div(round_bytes, tiles);
   const int shortest = height / tiles, num_taller = height % tiles;
-  const int64_t rounds = padded(inputs) / kRoundInputs, chunks = ceil_div(rounds, kRounds);
-  const int64_t stream_size = ceil_div(layer.outputs, kPanel) * rounds * kPanel;
+  const int64_t chunks = ceil_div(inputs, kChunk);
   std::fill_n(sums, height * kPanel, 0.f);
   for (int64_t c = 0; c < chunks; ++c) {
-    Chunk<W> chunk = {static_cast<const W*>(layer.weights) + (panel * rounds + c * kRounds) * kPanel,
-                      nullptr, stream_size, int(least(kRounds, rounds - c * kRounds))};
+    Chunk<W> chunk = {static_cast<const W*>(layer.weights) + layout.chunk_start(panel, c), nullptr,
+                      layout.slot_stride, layout.round_stride,
+                      int(least(kRounds, layout.rounds - c * kRounds))};
     if constexpr (kScaled<W>) {
       chunk.scales = layer.scales + (panel * chunks + c) * kPanel;
       for (size_t line = 0; line < kPanel * sizeof(float); line += kCacheLine)
         prefetch(uintptr_t(chunk.scales + 4 * kPanel) + line);
     }
-    uintptr_t ahead = uintptr_t(chunk.weights) + std::max(kRounds * kRoundBytes, kPrefetchBytes);
+    uintptr_t ahead = uintptr_t(chunk.weights) + std::max(kRounds * round_bytes, kPrefetchBytes);
     for (int tile = 0, first = 0; tile < tiles; ++tile, ahead += share * chunk.rounds) {
       const int count = shortest + (tile < num_taller);
       with_tile_rows(count, [&](auto rows) {
@@ -129,12 +134,15 @@ void multiply_panel(float* sums, const float* x, int height, int64_t inputs, con
 }
 
 // Copies rows of x to floats laid out as [chunks, height, kChunk], the order they are read in.
+// For paired weights, two 16-bit inputs share the place of a float.
 template <class T, class W>
 void widen(float* to, const Rows& x, int64_t first, int height) {
   for (int64_t begin = 0; begin < x.width; begin += kChunk)
     for (int r = 0; r < height; ++r, to += kChunk) {
       load_chunk(to, row<T>(x, first + r) + begin, x.width - begin);
       if constexpr (kScaled<W>) to[kScaleAt] = round_chunk(to, 32767);
+      if constexpr (std::is_same_v<W, Pair<BFloat16>>)
+        for (int k = 0; k < kChunk; k += kLanes) store_halves(to + k / 2, read<Words>(to + k) >> 16);
     }
 }
 
@@ -152,7 +160,7 @@ void write_panel(const Rows& out, int64_t first, int height, int64_t panel, cons
 template <class T, class W>
 void linear(const Rows& out, const Rows& x, const Linear& layer) {
   const int64_t panels = ceil_div(layer.outputs, kPanel), blocks = ceil_div(x.count, kBlockRows);
-  const int64_t bytes = panels * kPanel * x.width * (kScaled<W> ? 1 : sizeof(W));
+  const int64_t bytes = panels * kPanel * x.width * sizeof(W) / kInputsIn<W>;
   const int64_t threads = omp_get_max_threads();
   const int64_t spans = least(2 * panels, std::max(4 * threads, bytes / kSpanBytes));
   // Spans get shorter and shorter, so that the threads end together.
@@ -188,8 +196,8 @@ void linear(const Rows& out, const Rows& x, const Linear& layer) {
 void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
   volley::with_float_type(x.dtype, [&](auto type) {
     using T = decltype(type);
-    if (layer.dtype == kInt8) return volley::linear<T, volley::BytePair>(out, x, layer);
-    volley::linear<T, T>(out, x, layer);
+    if (layer.dtype == kInt8) return volley::linear<T, volley::Pair<int8_t>>(out, x, layer);
+    volley::linear<T, volley::Stored<T>>(out, x, layer);
   });
 }
 
@@ -210,7 +218,7 @@ const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& 
       };
       Linear layer = first;
       layer.weights = static_cast<const T*>(first.weights) + group * size;
-      if (count) linear<T, T>(part(out), part(x), layer);
+      if (count) linear<T, Stored<T>>(part(out), part(x), layer);
     };
     // With enough to go round, each thread takes whole groups, and waits for the others only once.
     // An `if` clause would not do: under an idle region, OpenMP starts new threads for each group.

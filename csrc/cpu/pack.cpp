@@ -4,33 +4,36 @@
 namespace volley {
 namespace {
 
-// Deals a chunk's `count` inputs, or pairs of them, to the streams.
-template <class W, int Size>
-void deal(W* to, int64_t stream_size, const W (&chunk)[kPanel][Size], int count) {
-  for (int k = 0; k < count; ++k)
-    for (int place = 0; place < kPanel; ++place) {
-      const int output = std::is_same_v<W, BFloat16> ? place / 2 + place % 2 * (kPanel / 2) : place;
-      to[k % kStreams * stream_size + k / kStreams * kPanel + place] = chunk[output][k];
+// Moves a chunk of a panel, given as [kPanel, kChunk inputs], to its place in the matrix.
+template <class W>
+void place(void* weights, const Rows& matrix, int64_t streams, int64_t panel, int64_t chunk,
+           const void* values) {
+  constexpr int kDepth = kChunk / kInputsIn<W>;
+  const Layout<W> layout(matrix.count, matrix.width, streams);
+  W* to = static_cast<W*>(weights) + layout.chunk_start(panel, chunk);
+  for (int k = 0; k < least(kDepth, layout.rounds * kSlots - chunk * kDepth); ++k)
+    for (int at = 0; at < kPanel; ++at) {
+      const int output = std::is_same_v<W, BFloat16> ? at / 2 + at % 2 * (kPanel / 2) : at;
+      to[k % kSlots * layout.slot_stride + k / kSlots * layout.round_stride + at] =
+          read<W>(static_cast<const W*>(values) + output * kDepth + k);
     }
 }
 
 template <class T>
-void pack(void* weights, float* scales, const Rows& matrix) {
-  const int64_t panels = ceil_div(matrix.count, kPanel), inputs = padded(matrix.width);
-  const int64_t chunks = ceil_div(inputs, kChunk), stream_size = panels * kPanel * inputs / kStreams;
-#pragma omp parallel for if (stream_size > kWorthThreading)
+void pack(void* weights, float* scales, const Rows& matrix, int64_t streams) {
+  const int64_t panels = ceil_div(matrix.count, kPanel), chunks = ceil_div(matrix.width, kChunk);
+#pragma omp parallel for if (matrix.count * matrix.width > 4 * kWorthThreading)
   for (int64_t item = 0; item < panels * chunks; ++item) {
-    const int64_t first = item / chunks * kPanel, begin = item % chunks * kChunk;
-    const int64_t at = (first * inputs + begin * kPanel) / kStreams;
-    const int count = least(kChunk, inputs - begin);
+    const int64_t panel = item / chunks, chunk = item % chunks;
+    const int64_t first = panel * kPanel, begin = chunk * kChunk;
     T values[kPanel][kChunk] = {};
     for (int r = 0; r < least(kPanel, matrix.count - first); ++r)
       std::copy_n(row<T>(matrix, first + r) + begin, least(kChunk, matrix.width - begin), values[r]);
     if (!scales) {
-      deal(static_cast<T*>(weights) + at, stream_size, values, count);
+      place<Stored<T>>(weights, matrix, streams, panel, chunk, values);
       continue;
     }
-    BytePair pairs[kPanel][kChunk / 2];
+    Pair<int8_t> pairs[kPanel][kChunk / 2];
     for (int r = 0; r < kPanel; ++r) {
       float rounded[kChunk];
       load_chunk(rounded, values[r], kChunk);
@@ -40,7 +43,7 @@ void pack(void* weights, float* scales, const Rows& matrix) {
         pairs[r][k] = {int8_t(both), int8_t(both >> 16)};
       }
     }
-    deal(static_cast<BytePair*>(weights) + at / 2, stream_size / 2, pairs, count / 2);
+    place<Pair<int8_t>>(weights, matrix, streams, panel, chunk, pairs);
   }
 }
 
@@ -49,7 +52,12 @@ void pack(void* weights, float* scales, const Rows& matrix) {
 
 int64_t volley_panel_width() { return volley::kPanel; }
 
-void volley_pack(void* weights, float* scales, const Rows& matrix) {
-  volley::with_float_type(matrix.dtype,
-                          [&](auto type) { volley::pack<decltype(type)>(weights, scales, matrix); });
+int64_t volley_inputs_together(DType dtype) {
+  return dtype == kInt8 || (dtype == kBFloat16 && volley::kHasBFloat16Dot) ? 2 : 1;
+}
+
+void volley_pack(void* weights, float* scales, const Rows& matrix, int64_t streams) {
+  volley::with_float_type(matrix.dtype, [&](auto type) {
+    volley::pack<decltype(type)>(weights, scales, matrix, streams);
+  });
 }

@@ -7,18 +7,43 @@ namespace volley {
 
 // A panel holds as many outputs as a tile of rows can sum in registers.
 constexpr int kPanel = kTileVectors * kLanes;
-// Its inputs are dealt in turn to this many parts of the matrix, since a core reads several straight
-// lines faster than one.
-constexpr int kStreams = 4;
+// A round is this many inputs, or pairs of them: one from each stream, or all from the only one.
+constexpr int kSlots = 4;
 constexpr int kChunk = 128;
 
-// One output's int8 weights for two inputs.
-struct BytePair {
-  int8_t first, second;
+// One output's weights for two inputs.
+template <class T>
+struct Pair {
+  T first, second;
 };
 
-// Whole rounds of the streams, also where inputs go in pairs.
-constexpr int64_t padded(int64_t inputs) { return ceil_div(inputs, 2 * kStreams) * 2 * kStreams; }
+// What a matrix of T is stored as.
+template <class T>
+using Stored = std::conditional_t<kHasBFloat16Dot && std::is_same_v<T, BFloat16>, Pair<T>, T>;
+
+template <class W>
+constexpr int kInputsIn = 1;
+template <class T>
+constexpr int kInputsIn<Pair<T>> = 2;
+
+// Whole rounds, also where inputs go in pairs.
+constexpr int64_t padded(int64_t inputs) { return ceil_div(inputs, 2 * kSlots) * 2 * kSlots; }
+
+// Where the weights of a matrix are, counted in W.
+template <class W>
+struct Layout {
+  static constexpr int kRoundInputs = kSlots * kInputsIn<W>;
+  int64_t rounds, slot_stride, round_stride;
+
+  Layout(int64_t outputs, int64_t inputs, int64_t streams)
+      : rounds(padded(inputs) / kRoundInputs),
+        slot_stride(streams == 1 ? kPanel : ceil_div(outputs, kPanel) * rounds * kPanel),
+        round_stride(kSlots / streams * kPanel) {}
+
+  int64_t chunk_start(int64_t panel, int64_t chunk) const {
+    return (panel * rounds + chunk * (kChunk / kRoundInputs)) * round_stride;
+  }
+};
 
 // Loads up to kChunk values as floats, and zeros after them.
 template <class T>

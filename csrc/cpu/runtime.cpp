@@ -3,14 +3,18 @@
 
 #include "api.h"
 
-// 0 for the portable build, 1 for AVX2 and 2 for AVX-512. Call it in the portable build.
+// 0 for the portable build, 1 for AVX2, 2 for AVX-512 and 3 for that with bfloat16 and VNNI. Call it
+// in the portable build.
 int64_t volley_instruction_level() {
 #if defined(__x86_64__)
   // No CPU has AVX2 without F16C, which older compilers cannot ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return avx512 ? 2 : 1;
+  if (!avx512) return 1;
+  // The bfloat16 product has been measured to beat float32's only on AMD's cores.
+  const bool dots = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+  return dots && __builtin_cpu_is("amd") ? 3 : 2;
 #else
   return 0;
 #endif

@@ -30,6 +30,12 @@ constexpr int kAccumulators = 24;
 constexpr int kAccumulators = 12;
 #endif
 
+#if defined(__AVX512BF16__)
+constexpr bool kHasBFloat16Dot = true;
+#else
+constexpr bool kHasBFloat16Dot = false;
+#endif
+
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
@@ -114,7 +120,9 @@ VOLLEY_INLINE Ints load_byte_pairs(const void* from) {
 
 // c, plus the products of the low halves and of the high halves of each lane.
 VOLLEY_INLINE Ints dot_pairs(Ints a, Ints b, Ints c) {
-#if defined(__AVX512F__)
+#if defined(__AVX512VNNI__)
+  c = (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+#elif defined(__AVX512F__)
   c += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__)
   c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
@@ -127,6 +135,13 @@ VOLLEY_INLINE Ints dot_pairs(Ints a, Ints b, Ints c) {
 #endif
   return c;
 }
+
+#if defined(__AVX512BF16__)
+// The same for halves in bfloat16. It rounds as two calls of `fma` do, but takes subnormals as zero.
+VOLLEY_INLINE Vec dot_pairs(Ints a, Ints b, Vec c) {
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
+#endif
 
 // Every lane must fit in 16 bits.
 VOLLEY_INLINE void store_halves(void* to, Words v) {

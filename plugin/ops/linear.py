@@ -9,17 +9,17 @@ from torch import Tensor
 
 from .registry import op
 
-# These two are kStreams and kChunk in csrc/cpu/packed.h.
-STREAMS = 4
+# These two are kSlots and kChunk in csrc/cpu/packed.h.
+SLOTS = 4
 CHUNK = 128
 
 
 class Packed(NamedTuple):
     """A weight matrix in panels of outputs, padded with zeros.
 
-    weights: [streams, panels, inputs / streams, panel width]. Inputs are dealt to the streams in
-        turn. In int8 they are dealt in pairs, and an output's two weights sit side by side. In
-        bfloat16, each output of a panel's first half sits beside its place in the second.
+    weights: [streams, panels, depth, panel width, 1 or 2 inputs]. Inputs, or pairs of them, are
+        dealt to the streams in turn. In bfloat16 without pairs, each output of a panel's first
+        half sits beside its place in the second.
     scales: [panels, chunks of 128 inputs, panel width] in float32 for int8, otherwise None.
     """
 
@@ -29,13 +29,12 @@ class Packed(NamedTuple):
 
 def unpack(weights: Tensor, scales: Tensor | None) -> Tensor:
     """The float32 matrix, padding included, that a `Packed` stands for."""
-    streams, panels, depth, width = weights.shape
-    halves, pair = 1 + (weights.dtype == torch.bfloat16), 1 + (weights.dtype == torch.int8)
-    stored = weights.view(streams, panels, depth // pair, width // halves, halves, pair)
+    halves = 1 + (weights.dtype == torch.bfloat16 and weights.shape[-1] == 1)
+    stored = weights.unflatten(3, (-1, halves))
     values = stored.permute(1, 4, 3, 2, 0, 5).flatten(3).flatten(0, 2).float()
     if scales is None:
         return values
-    return values * scales.mT.flatten(0, 1).repeat_interleave(CHUNK, dim=1)[:, : streams * depth]
+    return values * scales.mT.flatten(0, 1).repeat_interleave(CHUNK, dim=1)[:, : values.shape[1]]
 
 
 def _round_to_16_bits(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from vllm_volley.ops.cpu import library
 def instruction_set(request, monkeypatch):
     """Runs a test on each build of the CPU kernels."""
     if request.param not in library.supported():
-        pytest.skip(f"this CPU has no {request.param}")
+        pytest.skip(f"this CPU cannot run the {request.param} build")
     monkeypatch.setenv("VOLLEY_CPU_ISA", request.param)
     library.active.cache_clear()
     cpu.install()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -50,6 +52,10 @@ def test_a_bad_argument_is_refused_before_anything_is_written(op, name, spoil, m
 def test_the_best_instruction_set_is_the_one_torch_finds(monkeypatch):
     monkeypatch.delenv("VOLLEY_CPU_ISA", raising=False)
     expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
+    if {"AuthenticAMD", "avx512_bf16", "avx512_vnni"} <= {
+        *Path("/proc/cpuinfo").read_text().split()
+    }:
+        expected = "avx512_amd"
     assert library.chosen() == (expected or "portable")
 
 

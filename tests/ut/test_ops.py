@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from tests.ut import op_cases
 from vllm_volley import ops
+from vllm_volley.ops.cpu import library
 from vllm_volley.ops.cpu.packing import pack
 from vllm_volley.ops.linear import unpack
 
@@ -61,6 +62,32 @@ def test_packing_keeps_every_weight(dtype, instruction_set):
     assert torch.equal(restored, F.pad(weight.float(), (0, 5, 0, len(restored) - 130)))
 
 
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_one_stream_and_four_give_the_same_bits(dtype, int8, instruction_set, monkeypatch):
+    torch.manual_seed(0)
+    weight, x = op_cases.randn(dtype, 130, 1203), op_cases.randn(dtype, 13, 1203)
+    outs, matrices = torch.empty(2, 13, 130, dtype=dtype), []
+    for out, streams in zip(outs, (1, 4), strict=True):
+        monkeypatch.setattr(library, "num_streams", lambda streams=streams: streams)
+        packed = pack(weight, int8=int8)
+        assert len(packed.weights) == streams
+        ops.linear(out, x, *packed, None)
+        matrices.append(unpack(*packed))
+    assert torch.equal(*outs)
+    assert torch.equal(*matrices)
+
+
+def test_bfloat16_products_are_summed_in_float32(instruction_set):
+    """Each sum is 2**-14, which takes every bit of the products and 23 bits of the running sum."""
+    weight = torch.tensor([[256, 0, 1 + 2**-7, 0, -1 - 2**-6, 0, -256, 0]], dtype=torch.bfloat16)
+    x = torch.tensor([[1, 0, 1 + 2**-7, 0, 1, 0, 1, 0]], dtype=torch.bfloat16)
+    for shift in (0, 1):
+        out = torch.empty(1, 1, dtype=torch.bfloat16)
+        ops.linear(out, x.roll(shift, 1), *pack(weight.roll(shift, 1)), None)
+        assert out.item() == 2**-14
+
+
 def test_an_int8_outlier_blurs_only_its_own_chunk(instruction_set):
     torch.manual_seed(0)
     weight = torch.rand(70, 301) * 2 - 1
@@ -77,7 +104,10 @@ def test_every_half_precision_value_converts_as_in_torch(dtype, instruction_set)
     weight = torch.tensor([[1], [1.5], [0.3333], [1e-3], [300]], dtype=dtype)
     out = torch.empty(len(x), len(weight), dtype=dtype)
     ops.linear(out, x, *pack(weight), None)
-    expected = (x.float() * weight.float().T).to(dtype)
+    products = x.float() * weight.float().T
+    if instruction_set == "avx512_amd" and dtype == torch.bfloat16:  # It takes subnormals as zero.
+        products[(x.abs() < 2**-126) | (products.abs() < 2**-126)] = 0
+    expected = products.to(dtype)
     torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)
 
 

@@ -38,7 +38,7 @@ class Stack:
     """Matrices of one shape, packed from [matrices, outputs, inputs]. See `ops.grouped_linear`."""
 
     def __init__(self, matrices: Tensor) -> None:
-        shape = len(matrices), *packed_shape(*matrices.shape[1:])
+        shape = len(matrices), *packed_shape(matrices.shape[1], matrices.shape[2], matrices.dtype)
         (self.weights,) = allocate_together([shape], matrices.dtype)
         self.outputs = matrices.shape[1]
         for matrix, into in zip(matrices, self.weights, strict=True):
@@ -90,8 +90,9 @@ def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> 
     # That leaves out convolutions, and a head that the drafter shares with the packed target.
     layers = [layer for layer in layers if layer.weight.ndim == 2]
     layers = [layer for layer in layers if layer.weight.dtype == config.dtype]
-    shapes = [packed_shape(*layer.weight.shape) for layer in layers]
-    storage = allocate_together(shapes, torch.int8 if int8 else config.dtype)
+    stored = torch.int8 if int8 else config.dtype
+    shapes = [packed_shape(len(it.weight), it.weight.shape[1], stored) for it in layers]
+    storage = allocate_together(shapes, stored)
     for layer, into in zip(layers, storage, strict=True):
         packed = pack(layer.weight.data, into, int8=int8)
         layer.quant_method = PackedLinearMethod(packed, len(layer.weight))

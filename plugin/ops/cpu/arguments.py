@@ -6,7 +6,8 @@ The results hold bare addresses, so the caller keeps the tensors alive.
 import torch
 from torch import Tensor
 
-from ..linear import CHUNK, STREAMS
+from ..linear import CHUNK, SLOTS
+from . import library
 from .library import DTYPES, Batch, Cache, Linear, Rows, active
 
 # The widest vector of keys must not straddle two blocks.
@@ -38,10 +39,12 @@ def rows(name: str, tensor: Tensor, dtype: torch.dtype, count: int, width: int) 
     return Rows(tensor.data_ptr(), DTYPES[dtype], count, width, tensor.stride(0))
 
 
-def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int, int]:
-    """The width of a panel depends on the instruction set."""
-    width = active().volley_panel_width()
-    return STREAMS, -(-outputs // width), 2 * -(-inputs // (2 * STREAMS)), width
+def packed_shape(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[int, int, int, int, int]:
+    """It depends on the CPU and the instruction set."""
+    require(dtype in DTYPES, "use float32, bfloat16 or float16")
+    width, together = active().volley_panel_width(), active().volley_inputs_together(DTYPES[dtype])
+    streams, padded = library.num_streams(), inputs + -inputs % (2 * SLOTS)
+    return streams, -(-outputs // width), padded // (streams * together), width, together
 
 
 def linear(
@@ -52,15 +55,16 @@ def linear(
     inputs: int,
     outputs: int,
 ) -> Linear:
-    _, panels, _, width = shape = packed_shape(outputs, inputs)
-    chunks = -(-inputs // CHUNK)
     stored = dtype if scales is None else torch.int8
+    streams, panels, _, width, _ = shape = packed_shape(outputs, inputs, stored)
+    chunks = -(-inputs // CHUNK)
     return Linear(
         address("weights", weights, stored, *shape),
         None if scales is None else address("scales", scales, torch.float32, panels, chunks, width),
         None if bias is None else address("bias", bias, dtype, outputs),
         DTYPES[stored],
         outputs,
+        streams,
     )
 
 

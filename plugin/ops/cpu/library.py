@@ -10,7 +10,7 @@ import torch
 from ... import envs
 
 # In the order of `volley_instruction_level`.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_amd")
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 
 
@@ -23,7 +23,7 @@ class Rows(Structure):
 
 
 class Linear(Structure):
-    _fields_ = _fields(c_void_p, "weights scales bias") + _fields(c_int64, "dtype outputs")
+    _fields_ = _fields(c_void_p, "weights scales bias") + _fields(c_int64, "dtype outputs streams")
 
 
 class Cache(Structure):
@@ -61,8 +61,9 @@ _ROWS, _CACHE = POINTER(Rows), POINTER(Cache)
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "instruction_level": (c_int64, []),
     "panel_width": (c_int64, []),
+    "inputs_together": (c_int64, [c_int64]),
     "set_threads": (None, [c_int64]),
-    "pack": (None, [c_void_p, c_void_p, _ROWS]),
+    "pack": (None, [c_void_p, c_void_p, _ROWS, c_int64]),
     "linear": (None, [_ROWS, _ROWS, POINTER(Linear)]),
     "grouped_linear": (c_char_p, [_ROWS, _ROWS, POINTER(Linear), c_void_p, c_int64]),
     "rms_norm": (None, [_ROWS, _ROWS, _ROWS, c_void_p, c_double]),
@@ -111,6 +112,12 @@ def chosen() -> str:
 @functools.cache
 def active() -> ctypes.CDLL:
     return _load(chosen())
+
+
+@functools.cache
+def num_streams() -> int:
+    """Zen 5 reads one straight line of memory faster than four. Zen 3 and Ice Lake do not."""
+    return 1 if "avx512_amd" in supported() else 4
 
 
 def call(name: str, *args: object) -> None:
