@@ -129,9 +129,9 @@ def test_a_slow_prompt_is_not_all_blamed_on_the_drafter():
     engine = Engine("cpu, sequential")
     engine.speed(1, GOOD, 200)
     unread = prompt_step(700)._replace(num_drafts=0, num_read=0)
-    engine.policy.observe(unread, engine.seconds(unread))
-    engine.policy.observe(prompt_step(700), 5 * engine.seconds(prompt_step(700)))
-    engine.policy.costs._fit()
+    for _ in range(12):
+        engine.policy.observe(unread, engine.seconds(unread))
+        engine.policy.observe(prompt_step(700), 5 * engine.seconds(prompt_step(700)))
     assert engine.policy.choose(Load(1, CONTEXT, 700, 64), False).num_drafts
 
 
