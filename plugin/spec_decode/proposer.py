@@ -23,6 +23,7 @@ from .. import host
 from . import ranks, repeats, startup, weights
 from .passes import DraftPass, PassRunner
 from .plan import Plan
+from .stopping import EarlyStop
 
 
 class Proposer(PassRunner):
@@ -41,6 +42,10 @@ class Proposer(PassRunner):
         # Under the other rules, what is drafted decides the text.
         is_exact = self.options.acceptance == "exact"
         self.copies_repeats = self.options.copy_repeats and self.drafter.parallel and is_exact
+        # The shards of a split drafter could disagree on when to stop.
+        is_whole = self.pass_config.parallel_config.tensor_parallel_size == 1
+        self.stops_early = is_exact and is_whole and self.options.adaptive
+        self.stop: EarlyStop | None = None
         if not hasattr(type(current_platform), "speculator_choices"):  # Ours announce themselves.
             startup.announce(vllm_config, type(current_platform).__name__, "reference kernels")
 
@@ -99,12 +104,26 @@ class Proposer(PassRunner):
             hidden = last_hidden_states.new_zeros(all_drafts.numel(), self.hidden_size)
             self.sample(self.model.compute_logits(hidden), torch.zeros_like(all_drafts), 0)
         elif drafts.numel() or not self._all_past_context(inputs):
+            self.stop = None if dummy_run else self._early_stop(batch, drafts.shape[1])
             self._draft_with_cache(drafts, inputs, features)
         if self.copies_repeats and drafts.shape[1] > 1 and not dummy_run:
             repeats.follow(drafts, self._recent_text(states, int(inputs.max_seq_lens.max()) + 1))
         if drafts.numel() and ranks.is_replicated(self.speculative_config):
             self._follow_first_rank(all_drafts, states)
         return all_drafts
+
+    def sample(self, logits: Tensor, positions: Tensor, first: Tensor | int) -> Tensor:
+        if self.stop:
+            self.stop.weigh(logits)
+        return super().sample(logits, positions, first)
+
+    def _early_stop(self, batch: InputBatch, num_drafts: int) -> EarlyStop | None:
+        """A batch is seldom unsure all at once, and sampled drafts succeed even when unlikely."""
+        may_stop = self.stops_early and self.reads_rejections and num_drafts > self.drafts_a_pass
+        if not may_stop or batch.num_reqs > 1 or self.temperature[state := batch.idx_mapping_np[0]]:
+            return None
+        text = self.requests.all_token_ids.gpu[state, : int(self.requests.total_len.gpu[state])]
+        return EarlyStop(text[-repeats.WINDOW :] if self.options.copy_repeats else None)
 
     def _recent_text(self, states: Tensor, longest: int) -> Tensor:
         back = torch.arange(-min(longest, repeats.WINDOW), 0, device=self.device)
@@ -161,6 +180,8 @@ class Proposer(PassRunner):
             spare = inputs.num_rows - 1 - inputs.num_kept.numpy(force=True)
             inputs = inputs._replace(max_seq_lens=inputs.max_seq_lens - spare.clip(min=0))
         for done in range(count, drafts.shape[1]):
+            if self.stop and self.stop.completes(drafts, done):
+                break
             inputs = self._next_pass(inputs)
             drafts[:, done : done + 1] = self.run_pass(inputs, features, done, 1)
 

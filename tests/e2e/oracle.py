@@ -50,3 +50,11 @@ def repeat(text, count):
             if text[end - length : end] == text[-length:]:
                 return text[end - 1 : end + count]
     return None
+
+
+def long_repeat(text, count, match=5):
+    """What followed the last `match` tokens when they last occurred, over and over, if they did."""
+    for end in range(len(text) - 1, match - 1, -1):
+        if text[end - match : end] == text[-match:]:
+            return (text[end:] * count)[:count]
+    return None

@@ -4,8 +4,9 @@ import itertools
 import json
 
 import pytest
+from vllm import SamplingParams
 
-from tests.e2e import graphs
+from tests.e2e import graphs, oracle
 from tests.e2e.drafting import KINDS, K, watch, wrong_drafts
 from tests.e2e.engines import (
     ON_CPU,
@@ -19,6 +20,7 @@ from tests.e2e.engines import (
     volley,
 )
 from tests.kernels import builds
+from vllm_volley.spec_decode import stopping
 from vllm_volley.spec_decode.backlog import Backlog
 from vllm_volley.spec_decode.policy import Choice, Load, Policy
 
@@ -36,11 +38,12 @@ def steer(monkeypatch, tmp_path):
         return Choice(k, not k, k, 1.0)
 
     monkeypatch.setattr(Policy, "choose", choose)
+    monkeypatch.setattr(stopping, "SURE_ENOUGH", 0)  # A tiny model is never sure.
     return lambda *lengths: file.write_text(" ".join(map(str, lengths)))
 
 
-def adaptive(drafter):
-    return volley(drafter, K, adaptive=True, draft_weights="original")
+def adaptive(drafter, **options):
+    return volley(drafter, K, adaptive=True, draft_weights="original", **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -87,6 +90,47 @@ def test_a_prefix_cached_while_the_drafter_rested_is_read_before_drafting(
         (caught_up,) = llm.collective_rpc("counted_draft_rows")
         generate(llm, prompts, greedy(6))
         assert llm.collective_rpc("counted_draft_rows")[0] - caught_up < 128
+
+
+def test_only_a_lone_greedy_request_stops_its_draft_when_unsure(steer, target, plain, monkeypatch):
+    """A model that drafts for itself is right for as long as it drafts."""
+    monkeypatch.setattr(stopping, "SURE_ENOUGH", 2)
+    prompts = tiny_prompts([9, 20])
+    steer(K)
+    with tiny_engine(target, speculative_config=adaptive(target)) as llm:
+        llm.sleep(level=0)  # So that both are in every step.
+        llm.enqueue([{"prompt_token_ids": it} for it in prompts], greedy(20))
+        llm.wake_up()
+        llm.wait_for_completion()
+        generate(llm, prompts[:1], SamplingParams(seed=0, max_tokens=20, ignore_eos=True))
+        assert acceptance(llm) == 1
+        (answer,) = tokens_of(generate(plain, prompts[:1], greedy(30)))
+        results, steps = watch(llm, prompts[:1], greedy(30))
+    assert tokens_of(results) == [answer]
+    assert {passes for passes, _, _ in steps} == {1}
+    guesses = [guess for _, _, guesses in steps for guess in guesses]
+    for context, drafts in guesses[:-1]:
+        assert drafts == [(prompts[0] + answer)[len(context)]] * K
+
+
+def test_a_lone_request_copies_the_rest_of_its_draft_after_a_repeat(
+    steer, target, plain, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(stopping, "MATCH", 1)  # A tiny model repeats no more than that.
+    drafter, prompts = KINDS["sequential"](tmp_path, target), tiny_prompts([60])
+    steer(K)
+    with tiny_engine(target, speculative_config=adaptive(drafter.path, copy_repeats=True)) as llm:
+        results, steps = watch(llm, prompts, greedy(40))
+    assert tokens_of(results) == tokens_of(generate(plain, prompts, greedy(40)))
+    num_copied = 0
+    for context, drafts in (guess for _, _, guesses in steps for guess in guesses):
+        expected = own = drafter.drafts(context, K)
+        for done in range(K - 1, 0, -1):
+            if copied := oracle.long_repeat(context + own[:done], K - done, match=1):
+                expected = own[:done] + copied
+        assert drafts == expected
+        num_copied += expected != own
+    assert num_copied
 
 
 @pytest.mark.parametrize("kind", ["sequential", "pard"])
