@@ -53,12 +53,13 @@ VOLLEY_INLINE void load_chunk(float* to, const T* from, int64_t count) {
 
 // Rounds a chunk in place to 16-bit integers up to `most`. Returns the scale that restores them.
 inline float round_chunk(float* chunk, float most) {
-  Vec tops = splat(1e-30f);
+  Vec tops = splat(1e-30f), faults = {};
   for (int k = 0; k < kChunk; k += kLanes) {
     const Vec size = (Vec)((Words)load(chunk + k) & 0x7fffffff);
     tops = size > tops ? size : tops;
+    faults += size * 0.f;  // Integers cannot carry a NaN or an infinity, so the scale must.
   }
-  const float scale = max_lane(tops) / most;
+  const float scale = max_lane(tops) / most + sum_lanes(faults);
   for (int k = 0; k < kChunk; k += kLanes)
     store_halves(chunk + k / 2, (Words)(load(chunk + k) / scale + kWhole) & 0xffff);
   return scale;

@@ -88,6 +88,16 @@ def test_bfloat16_products_are_summed_in_float32(instruction_set):
         assert out.item() == 2**-14
 
 
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", ["input", "weight"])
+def test_rounding_to_integers_does_not_hide_a_fault(place, fault, instruction_set):
+    x, weight, out = torch.ones(2, 300), torch.ones(2, 300), torch.empty(2, 2)
+    (x if place == "input" else weight)[1, 200] = fault
+    ops.linear(out, x, *pack(weight, int8=True), None)
+    spoiled = out.isnan() if place == "input" else out.isnan().T
+    assert spoiled.tolist() == [[False, False], [True, True]]
+
+
 def test_an_int8_outlier_blurs_only_its_own_chunk(instruction_set):
     torch.manual_seed(0)
     weight = torch.rand(70, 301) * 2 - 1
