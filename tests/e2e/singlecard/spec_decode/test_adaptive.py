@@ -46,6 +46,14 @@ def adaptive(drafter, **options):
     return volley(drafter, K, adaptive=True, draft_weights="original", **options)
 
 
+def generate_together(llm, prompts, params):
+    """Queues every prompt before the first step."""
+    llm.sleep(level=0)
+    llm.enqueue([{"prompt_token_ids": it} for it in prompts], params)
+    llm.wake_up()
+    llm.wait_for_completion()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_changing_length_keeps_the_text_the_drafts_and_the_metrics(
     kind, steer, target, plain, tmp_path
@@ -98,10 +106,7 @@ def test_only_a_lone_greedy_request_stops_its_draft_when_unsure(steer, target, p
     prompts = tiny_prompts([9, 20])
     steer(K)
     with tiny_engine(target, speculative_config=adaptive(target)) as llm:
-        llm.sleep(level=0)  # So that both are in every step.
-        llm.enqueue([{"prompt_token_ids": it} for it in prompts], greedy(20))
-        llm.wake_up()
-        llm.wait_for_completion()
+        generate_together(llm, prompts, greedy(20))
         generate(llm, prompts[:1], SamplingParams(seed=0, max_tokens=20, ignore_eos=True))
         assert acceptance(llm) == 1
         (answer,) = tokens_of(generate(plain, prompts[:1], greedy(30)))
@@ -163,10 +168,7 @@ def test_the_policy_is_told_what_is_unread_waiting_and_left(target, tmp_path, mo
     monkeypatch.setattr(Policy, "choose", choose)
     arguments = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
     with tiny_engine(target, speculative_config=adaptive(target), **arguments) as llm:
-        llm.sleep(level=0)  # So that all three are queued before the first step.
-        llm.enqueue([{"prompt_token_ids": it} for it in tiny_prompts([100, 9, 9])], greedy(5))
-        llm.wake_up()
-        llm.wait_for_completion()
+        generate_together(llm, tiny_prompts([100, 9, 9]), greedy(5))
         generate(llm, tiny_prompts([20], seed=1), greedy(3))
     rows = [json.loads(line) for line in log.read_text().splitlines()]
     loads = [Load(*load) for _, *load in rows]
