@@ -63,6 +63,6 @@ $(BIN)/uv:
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*) | $(BIN)/uv
 	@echo "Installing vLLM and building the kernels in $(VENV). The first time takes a few minutes."
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--reinstall-package vllm-volley --editable '.[host,adapt,plot,dev]'
+		--reinstall-package vllm-volley --editable '.[host,adapt,parquet,plot,dev]'
 	@touch $@
 endif

@@ -25,12 +25,12 @@ def register() -> None:
         return
     backend = selection.backend()
 
-    from . import host, spec_decode
+    from . import runtime, spec_decode
     from .patch import ledger
 
     patches = backend if backend in ("cpu", "ascend") else "other"
     ledger.apply(patches)
-    host.worker_hooks.append(lambda: ledger.apply(patches, worker=True))
+    runtime.worker_hooks.append(lambda: ledger.apply(patches, worker=True))
     spec_decode.register()
     if backend == "cpu":
         from .backends import cpu

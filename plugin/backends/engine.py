@@ -6,15 +6,12 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from .. import spec_decode
+from ..spec_decode.traits import DeviceTraits
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-# See `spec_decode.options`.
-CHOICES: dict[str, tuple[Any, ...]] = {
-    "acceptance": ("exact", "rejection", "typical"),
-    "adaptive": (True, False),
-}
+TRAITS = DeviceTraits(has_volley_engine=True)
 SCHEDULERS = f"{spec_decode.__name__}.scheduler"
 
 # The host warns of any scheduler but its own, in case the user chose it by mistake.

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 
-class OwnPlatform(Platform):
+class BasePlatform(Platform):
     # PlatformEnum.CPU would send the host to `_C` ops that its CUDA wheel lacks.
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
-    speculator_choices = engine.CHOICES
+    speculator_traits = engine.TRAITS
 
     limits: ClassVar[Limits]
     # Classes by name, since most processes should not import them.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from glob import glob
 from importlib.metadata import entry_points
 
-from .. import envs, host
+from .. import envs, runtime
 
 PLATFORMS: dict[str | None, str] = {
     "ascend": f"{__package__}.ascend.platform.AscendPlatform",
@@ -33,7 +33,7 @@ def backend() -> str | None:
     wanted = envs.VOLLEY_BACKEND.read()
     if wanted == "off":
         return None
-    host.check_version()
+    runtime.check_version()
     return choose(wanted, inspect_machine(wanted))
 
 

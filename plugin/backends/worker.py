@@ -14,7 +14,7 @@ from .limits import Limits
 from .runner import ModelRunner
 
 
-class OwnWorker(Worker):
+class BaseWorker(Worker):
     limits: ClassVar[Limits]
 
     def open_device(self) -> None:

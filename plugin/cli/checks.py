@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .. import envs, host, ops
+from .. import envs, ops, runtime
 from ..backends import selection
-from ..ops.trials import TRIALS
+from ..ops.self_tests import SELF_TESTS
 from .doctor import REPORT_IT, Finding
 
 
@@ -47,7 +47,7 @@ def _patches() -> Iterator[Finding]:
     from ..patch import ledger
 
     try:
-        host.start_worker()  # As the proposer does.
+        runtime.start_worker()  # As the proposer does.
     except RuntimeError as error:
         yield Finding("patches", "ledger", str(error), ok=False)
     for patch in ledger.PATCHES:
@@ -56,7 +56,7 @@ def _patches() -> Iterator[Finding]:
         )
 
 
-def _trial(name: str, implementation: str, passes: Callable[[], bool]) -> Finding:
+def _self_test(name: str, implementation: str, passes: Callable[[], bool]) -> Finding:
     try:
         problem = None if passes() else "differs from its reference"
     except Exception as error:  # Whatever the device raises belongs in the report.
@@ -67,9 +67,9 @@ def _trial(name: str, implementation: str, passes: Callable[[], bool]) -> Findin
 
 
 def _ops(device: torch.device, implementation: Callable[[str], str]) -> Iterator[Finding]:
-    for name, passes in TRIALS.items():
+    for name, passes in SELF_TESTS.items():
         if (op := getattr(ops, name)).has_twin:
-            yield _trial(name, implementation(name), functools.partial(passes, op, device))
+            yield _self_test(name, implementation(name), functools.partial(passes, op, device))
         elif device.type == "cpu":
             yield Finding("ops", name, "the torch reference itself")
 
@@ -91,14 +91,14 @@ def _cuda() -> Iterator[Finding]:
 
 
 def _ascend() -> Iterator[Finding]:
-    from ..backends.ascend import stack, trials
+    from ..backends.ascend import self_tests, stack
     from ..backends.ascend.limits import limits
     from ..ops import ascend
 
     yield Finding(
         "versions", "CANN", f"{stack.cann_version()} (supported: from {stack.OLDEST_CANN})"
     )
-    device, chip = trials.open_device()
+    device, chip = self_tests.open_device()
     try:
         limits.enforce(limits.of_chip(chip))
     except ValueError as error:
@@ -113,8 +113,8 @@ def _ascend() -> Iterator[Finding]:
         return "Ascend C" if name in ascend.IN_ASCEND_C else "Triton"
 
     yield from _ops(device, implementation)
-    for name, passes in trials.TRIALS.items():
-        yield _trial(name, "torch_npu", functools.partial(passes, device))
+    for name, passes in self_tests.SELF_TESTS.items():
+        yield _self_test(name, "torch_npu", functools.partial(passes, device))
 
 
 if __name__ == "__main__":

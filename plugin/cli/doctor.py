@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from typing import NamedTuple
 
-from .. import host
+from .. import runtime
 
 FORMAT = 1
 REPORT_IT = "Send this report to Volley's maintainers"
@@ -50,7 +50,7 @@ def _versions() -> Iterator[Finding]:
     yield Finding("versions", "python", f"{platform.python_version()} on {platform.machine()}")
     for name, supported in (
         ("vllm-volley", ""),
-        ("vllm", f"{host.SUPPORTED_VERSION}.x"),
+        ("vllm", f"{runtime.SUPPORTED_VERSION}.x"),
         ("torch", "the one that vLLM asks for"),
         ("triton", "on CUDA, the one that torch asks for"),
         ("torch-npu", "on Ascend, the same series as torch"),
@@ -61,8 +61,8 @@ def _versions() -> Iterator[Finding]:
         except PackageNotFoundError:
             found = "not installed"
         detail = f"{found} (supported: {supported})" if supported else found
-        fits = name != "vllm" or host.is_supported(found)
-        fix = "" if fits else f"Install 'vllm=={host.SUPPORTED_VERSION}.*'"
+        fits = name != "vllm" or runtime.is_supported(found)
+        fix = "" if fits else f"Install 'vllm=={runtime.SUPPORTED_VERSION}.*'"
         yield Finding("versions", name, detail, fits, fix)
 
 

@@ -11,11 +11,11 @@ from vllm import EngineArgs
 from vllm.platforms import current_platform
 
 from ..backends.cpu import memory
-from ..spec_decode import drafters
+from ..spec_decode import formats
 from .doctor import Finding
 
 # A model's config, its parallel config, and what knows the shapes of its weights.
-Part = tuple[Any, Any, drafters.Drafter]
+Part = tuple[Any, Any, formats.Format]
 
 
 def check(args: Namespace) -> Iterator[Finding]:
@@ -33,10 +33,10 @@ def check(args: Namespace) -> Iterator[Finding]:
 
     target = config.model_config
     yield Finding("models", "target", f"{target.architecture}, {target.max_model_len} tokens")
-    parts: list[Part] = [(target, config.parallel_config, drafters.Sequential(target.hf_config))]
+    parts: list[Part] = [(target, config.parallel_config, formats.LanguageModel(target.hf_config))]
     if spec := config.speculative_config:
         draft, parallel = spec.draft_model_config, spec.draft_parallel_config
-        kind = drafters.recognise(draft.hf_config)
+        kind = formats.recognise(draft.hf_config)
         layout = f"K up to {spec.num_speculative_tokens}, draft TP {parallel.tensor_parallel_size}"
         yield Finding("models", "drafter", f"{kind.name}, {layout}; its vocabulary fits")
         parts.append((draft, parallel, kind))
@@ -52,7 +52,7 @@ def _memory(config: Any, parts: list[Part]) -> Finding:
         shards = parallel.tensor_parallel_size
         shards *= parallel.data_parallel_size if model.is_moe else 1
         weights += sum(map(math.prod, shapes.values())) * model.dtype.itemsize // shards
-        if kind.attends:
+        if kind.needs.kv_cache:
             heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
             token = heads * model.get_head_size() * (1 if model.use_mla else 2)
             cache += token * config.model_config.max_model_len * model.dtype.itemsize

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 from typing import Any
 
-from ..host import SUPPORTED_VERSION
+from ..runtime import SUPPORTED_VERSION
 from . import (
     beam_allowlists,
     draft_block_size,

@@ -12,7 +12,7 @@ def in_use(vllm_config: Any) -> bool:
 def register() -> None:
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-    from . import drafters
+    from . import formats
 
     # The first two resolve to one of the rest, which are private.
     for method, config in {
@@ -24,5 +24,5 @@ def register() -> None:
         "volley_ngram": "NgramConfig",
     }.items():
         register_speculative_method(method, f"{__name__}.config.{config}")
-    for kind in drafters.FORMATS:
+    for kind in formats.FORMATS:
         kind.register()

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from .. import ops
-from ..host import logger
+from ..runtime import logger
 from .options import Options
 
 # The last three arguments of `ops.verify`.

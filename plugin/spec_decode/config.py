@@ -21,7 +21,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 )
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
-from . import drafters, ranks, vocabulary
+from . import formats, ranks, vocabulary
 from .options import Options
 
 if TYPE_CHECKING:
@@ -70,12 +70,12 @@ class VolleyConfig(SpeculatorConfig):
         family.configure(spec)
 
 
-def _peek(spec: SpeculativeConfig) -> drafters.Drafter:
+def _peek(spec: SpeculativeConfig) -> formats.Format:
     if is_cloud_storage(spec.model):  # The host fetches these later, so only a model will do.
-        return drafters.Sequential(None)
+        return formats.LanguageModel(None)
     target = spec.target_model_config
     source = spec.revision, spec.code_revision, target.config_format
-    return drafters.recognise(get_config(spec.model, target.trust_remote_code, *source))
+    return formats.recognise(get_config(spec.model, target.trust_remote_code, *source))
 
 
 class NgramConfig(NgramSpeculatorConfig):
@@ -152,15 +152,15 @@ class MlpConfig(_CheckpointConfig):
     shares_target_positions = False
 
 
-def _drafter(spec: SpeculativeConfig) -> drafters.Drafter:
-    return drafters.recognise(spec.draft_model_config.hf_config)
+def _drafter(spec: SpeculativeConfig) -> formats.Format:
+    return formats.recognise(spec.draft_model_config.hf_config)
 
 
 def _adapt(host_overrides: Callable[[Any], Any], hf_config: Any) -> Any:
     # The host's overrides need one, but an MLP speculator saved from its config alone has none.
     hf_config.architectures = hf_config.architectures or [""]
     hf_config = host_overrides(hf_config)
-    drafters.recognise(hf_config).adapt_config()
+    formats.recognise(hf_config).adapt_config()
     return hf_config
 
 

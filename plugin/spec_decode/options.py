@@ -7,7 +7,8 @@ import json
 from typing import Any, NamedTuple
 
 from vllm.exceptions import VLLMValidationError
-from vllm.platforms import current_platform
+
+from . import traits
 
 # Each option's values, default first, where Volley does not supply the worker. A backend replaces
 # entries through its platform's `speculator_choices`.
@@ -33,7 +34,10 @@ class Options(NamedTuple):
     @classmethod
     def of(cls, spec: Any) -> Options:
         given = spec.speculator_options or {}
-        choices = HOST_CHOICES | getattr(type(current_platform), "speculator_choices", {})
+        device = traits.of_platform()
+        choices = HOST_CHOICES | {"draft_weights": device.draft_weights}
+        if device.has_volley_engine:
+            choices |= {"acceptance": ("exact", "rejection", "typical"), "adaptive": (True, False)}
         for name, value in given.items():
             if name not in cls._fields:
                 nearest = difflib.get_close_matches(name, cls._fields, n=1)

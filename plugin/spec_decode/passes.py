@@ -25,8 +25,8 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
 from .. import ops
-from ..host import logger
-from . import drafters, plan, ranks
+from ..runtime import logger
+from . import formats, plan, ranks
 from .options import Options
 from .sampling import DraftSampler
 
@@ -49,7 +49,7 @@ class PassRunner(StandaloneARSpeculator):
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
-        self.drafter = drafters.recognise(self.draft_model_config.hf_config)
+        self.drafter = formats.recognise(self.draft_model_config.hf_config)
         self.options = Options.of(self.speculative_config)
         self.context_len = self.speculative_config.speculator_config.draft_context_len
         # Under the target's parallel config, a pass would wait for every data-parallel rank.

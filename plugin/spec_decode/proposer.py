@@ -19,25 +19,23 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.states import RequestState
 
-from .. import host
-from . import ranks, repeats, startup, weights
+from .. import runtime
+from . import ranks, repeats, startup, traits, weights
 from .passes import DraftPass, PassRunner
 from .plan import Plan
 from .stopping import EarlyStop
 
 
 class Proposer(PassRunner):
-    # A backend sets this where reading a result costs less than running spare rows.
-    reads_rejections = False
-    # And this where attention takes lengths from the host. A sequential drafter then waits once.
-    needs_exact_lengths = False
-
     def __init__(
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
     ) -> None:
         super().__init__(vllm_config, device)
-        host.start_worker()  # Only Volley's own device layers have done so by now.
+        runtime.start_worker()  # Only Volley's own device layers have done so by now.
         weights.check(self.drafter, vllm_config)
+        device_traits = traits.of_platform()
+        self.reads_rejections = device_traits.is_synchronous
+        self.needs_exact_lengths = device_traits.needs_host_lengths
         self.requests, self.plan = req_states, Plan()
         # Under the other rules, what is drafted decides the text.
         is_exact = self.options.acceptance == "exact"
@@ -46,7 +44,7 @@ class Proposer(PassRunner):
         is_whole = self.pass_config.parallel_config.tensor_parallel_size == 1
         self.stops_early = is_exact and is_whole and self.options.adaptive
         self.stop: EarlyStop | None = None
-        if not hasattr(type(current_platform), "speculator_choices"):  # Ours announce themselves.
+        if not device_traits.has_volley_engine:  # Ours announce themselves.
             startup.announce(vllm_config, type(current_platform).__name__, "reference kernels")
 
     def load_draft_model(

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..host import logger
+from ..runtime import logger
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, SpeculativeConfig

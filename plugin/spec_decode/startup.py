@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..host import logger
-from . import drafters, in_use
+from ..runtime import logger
+from . import formats, in_use
 from .options import Options
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def announce(config: VllmConfig, backend: str, kernels: str) -> None:
         spec = config.speculative_config
         options, drafter = Options.of(spec), "n-gram drafter"
         if spec.method != "ngram":
-            kind = drafters.recognise(spec.draft_model_config.hf_config)
+            kind = formats.recognise(spec.draft_model_config.hf_config)
             drafter = f"{kind.name} drafter on {options.draft_weights} weights"
         k = f"K {'up to' if options.adaptive else '='} {spec.num_speculative_tokens}"
         parts += [drafter, k, f"{options.acceptance} acceptance"]

@@ -11,12 +11,12 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
-from .drafters import Drafter
+from .formats import Format
 
 FIX = "Download it again, or correct its config.json"
 
 
-def check(drafter: Drafter, vllm_config: VllmConfig) -> None:
+def check(drafter: Format, vllm_config: VllmConfig) -> None:
     draft = vllm_config.speculative_config.draft_model_config
     loader = get_model_loader(get_draft_load_config(vllm_config))
     if draft.quantization or not isinstance(loader, DefaultModelLoader):

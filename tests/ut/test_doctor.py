@@ -10,7 +10,7 @@ from vllm_volley import ops
 from vllm_volley.backends.cpu import memory
 from vllm_volley.cli import checks, fit
 from vllm_volley.ops.cpu import twins
-from vllm_volley.ops.trials import TRIALS
+from vllm_volley.ops.self_tests import SELF_TESTS
 
 CPU = torch.device("cpu")
 
@@ -25,14 +25,14 @@ def arguments(target=None, **changes):
 
 
 @pytest.mark.parametrize("name", ops.__all__)
-def test_each_op_has_a_trial_that_passes_its_twin_and_fails_one_that_does_nothing(name):
-    assert TRIALS[name](getattr(twins, name, getattr(ops, name)), CPU)
-    assert not TRIALS[name](lambda *_: None, CPU)
+def test_each_op_has_a_self_test_that_passes_its_twin_and_fails_one_that_does_nothing(name):
+    assert SELF_TESTS[name](getattr(twins, name, getattr(ops, name)), CPU)
+    assert not SELF_TESTS[name](lambda *_: None, CPU)
 
 
 def test_a_kernel_that_is_wrong_or_raises_is_named(monkeypatch):
-    monkeypatch.setitem(TRIALS, "rotary", lambda *_: False)
-    monkeypatch.setitem(TRIALS, "linear", lambda *_: 1 / 0)
+    monkeypatch.setitem(SELF_TESTS, "rotary", lambda *_: False)
+    monkeypatch.setitem(SELF_TESTS, "linear", lambda *_: 1 / 0)
     raised, wrong = failures(checks.check(arguments()))
     assert "raised ZeroDivisionError" in raised
     assert "differs from its reference Send this report" in wrong

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import heads
-from vllm_volley.spec_decode import drafters, weights
-from vllm_volley.spec_decode.drafters.p_eagle_model import _take_mask
+from vllm_volley.spec_decode import formats, weights
+from vllm_volley.spec_decode.formats.p_eagle_model import _take_mask
 
 DRAFTERS = {
     "llama": {"num_hidden_layers": 1},
@@ -23,7 +23,7 @@ DRAFTERS = {
 
 def check(config):
     draft = config.speculative_config.draft_model_config
-    weights.check(drafters.recognise(draft.hf_config), config)
+    weights.check(formats.recognise(draft.hf_config), config)
 
 
 def file_of(config):
@@ -56,7 +56,7 @@ def test_a_checkpoint_with_names_of_its_own_is_left_to_the_host(configure):
     config = configure(drafter={})
     stored = stored_in(file_of(config))
     save_file({name.replace("mlp", "ffn"): w for name, w in stored.items()}, file_of(config))
-    drafter = drafters.recognise(config.speculative_config.draft_model_config.hf_config)
+    drafter = formats.recognise(config.speculative_config.draft_model_config.hf_config)
     assert drafter.weight_shapes(stored)
     assert not drafter.weight_shapes(stored_in(file_of(config)))
 

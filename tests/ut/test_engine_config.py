@@ -8,7 +8,7 @@ from vllm.config import CUDAGraphMode, KVTransferConfig
 
 from tests import heads
 from tests.models import DEEPSEEK, SMOLLM, TINY_VOCAB, add_tokenizer, make_tiny
-from vllm_volley.spec_decode import options, plan
+from vllm_volley.spec_decode import options, plan, traits
 
 TP2 = {"tensor_parallel_size": 2}
 NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -200,7 +200,7 @@ def test_tokenizers_may_differ_only_in_their_special_tokens(configure, tmp_path)
 
 def test_another_platform_gets_only_what_the_host_can_do(monkeypatch, configure):
     spec = configure(drafter={}).speculative_config
-    monkeypatch.setattr(options, "current_platform", object())
+    monkeypatch.setattr(traits, "of_platform", traits.DeviceTraits)
     assert options.Options.of(spec)[:3] == ("rejection", False, "original")
     spec.speculator_options = {"draft_weights": "int8"}
     with pytest.raises(ValueError, match="cannot be 'int8' on this backend"):

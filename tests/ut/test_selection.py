@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_volley import envs, host
+from vllm_volley import envs, runtime
 from vllm_volley.backends import selection
 from vllm_volley.backends.selection import Machine, choose
 
@@ -71,6 +71,6 @@ def test_another_plugin_is_a_rival_only_if_it_activates(answer, allowed, rival, 
 
 
 def test_another_vllm_is_named_with_the_supported_one(monkeypatch):
-    monkeypatch.setattr(host, "version", lambda _: "0.350.1")
+    monkeypatch.setattr(runtime, "version", lambda _: "0.350.1")
     with pytest.raises(RuntimeError, match=r"0\.35\.x, but 0\.350\.1"):
-        host.check_version()
+        runtime.check_version()

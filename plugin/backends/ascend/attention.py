@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ...host import logger
+from ...runtime import logger
 from ..attention import PagedAttention
 from ..latent import AllDecodes
 from .graphs import Graph

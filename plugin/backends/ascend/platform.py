@@ -8,15 +8,15 @@ import torch
 from torch_npu import npu
 
 from ... import backends
-from ...host import logger, start_worker
-from ..platform import OwnPlatform
+from ...runtime import logger, start_worker
+from ..platform import BasePlatform
 from .limits import BLOCK_SIZE, DTYPES, limits
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
-class AscendPlatform(OwnPlatform):
+class AscendPlatform(BasePlatform):
     device_name = "npu"
     device_type = "npu"
     dispatch_key = "PrivateUse1"
@@ -24,6 +24,7 @@ class AscendPlatform(OwnPlatform):
     ray_device_key = "NPU"
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
 
+    speculator_traits = BasePlatform.speculator_traits._replace(needs_host_lengths=True)
     limits = limits
     worker = f"{__package__}.worker.AscendWorker"
     attention = f"{__package__}.attention.AscendAttentionBackend"

@@ -11,16 +11,15 @@ from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.utils import request_memory
 
-from ...host import logger
 from ...ops import ascend
-from ...spec_decode.proposer import Proposer
+from ...runtime import logger
 from ...spec_decode.startup import announce
-from ..worker import OwnWorker
+from ..worker import BaseWorker
 from . import layers
 from .limits import limits
 
 
-class AscendWorker(OwnWorker):
+class AscendWorker(BaseWorker):
     limits = limits
 
     def open_device(self) -> None:
@@ -31,7 +30,6 @@ class AscendWorker(OwnWorker):
         # Without this, triton-ascend refuses the sampler's grids, which pass 65,535 programs.
         os.environ.setdefault("TRITON_ALL_BLOCKS_PARALLEL", "1")
         layers.install()
-        Proposer.needs_exact_lengths = True
         for name, problem in (problems := ascend.install(self.device)).items():
             logger.warning(
                 "Volley Ascend backend: %s runs in Triton, because %s. For the Ascend C kernel, "

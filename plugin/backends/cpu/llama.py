@@ -8,8 +8,8 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.models import llama
 
-from ...host import logger
 from ...ops.cpu.decoder import Decoder, Layer, Projection
+from ...runtime import logger
 
 
 class LlamaForCausalLM(llama.LlamaForCausalLM):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
-from ... import host
-from ..platform import OwnPlatform
+from ... import runtime
+from ..platform import BasePlatform
 from . import memory, sharing
 from .limits import limits
 
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
-class CpuPlatform(OwnPlatform):
+class CpuPlatform(BasePlatform):
     device_name = "cpu"
     device_type = "cpu"
     dist_backend = "gloo"
 
-    speculator_choices = OwnPlatform.speculator_choices | {"draft_weights": ("int8", "original")}
+    speculator_traits = BasePlatform.speculator_traits._replace(
+        draft_weights=("int8", "original"), is_synchronous=True
+    )
     limits = limits
     worker = f"{__package__}.worker.CpuWorker"
     attention = f"{__package__}.attention.CpuAttentionBackend"
@@ -44,7 +46,7 @@ class CpuPlatform(OwnPlatform):
         from .. import host_kernels
 
         host_kernels.install()
-        host.start_worker()
+        runtime.start_worker()
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -6,24 +6,24 @@ import psutil
 import torch
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 
-from ...host import logger
 from ...ops import cpu
-from ...spec_decode.proposer import Proposer
+from ...runtime import logger
+from ...spec_decode import in_use
+from ...spec_decode.options import Options
 from ...spec_decode.startup import announce
-from ..worker import OwnWorker
+from ..worker import BaseWorker
 from . import layers, memory, sharing
 from .limits import limits
 from .linear import pack_model
 
 
-class CpuWorker(OwnWorker):
+class CpuWorker(BaseWorker):
     limits = limits
 
     def open_device(self) -> None:
         self.device = torch.device("cpu")
         cpu.install()
         layers.install()
-        Proposer.reads_rejections = True
         if self.parallel_config.world_size_across_dp > 1:
             sharing.stop_preempting()
 
@@ -34,9 +34,9 @@ class CpuWorker(OwnWorker):
         layers.isolate_rows(self.get_model())
         pack_model(self.get_model(), self.model_config)
         if (drafter := self.get_draft_model()) is not None:
-            proposer = self.model_runner.speculator
-            int8 = isinstance(proposer, Proposer) and proposer.options.draft_weights == "int8"
-            pack_model(drafter, proposer.draft_model_config, int8=int8)
+            spec = self.speculative_config
+            int8 = in_use(self.vllm_config) and Options.of(spec).draft_weights == "int8"
+            pack_model(drafter, spec.draft_model_config, int8=int8)
         kernels = f"{cpu.library.chosen()} kernels on {torch.get_num_threads()} threads"
         announce(self.vllm_config, "CPU", kernels)
 

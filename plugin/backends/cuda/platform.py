@@ -16,7 +16,7 @@ WORKER = f"{__package__}.worker.CudaWorker"
 
 
 class CudaPlatform(cuda.CudaPlatform):
-    speculator_choices = engine.CHOICES
+    speculator_traits = engine.TRAITS
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:

@@ -2,8 +2,8 @@
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from ...host import logger
 from ...ops import cuda
+from ...runtime import logger
 from ...spec_decode.startup import announce
 from ..runner import ModelRunner
 

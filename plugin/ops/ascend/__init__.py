@@ -9,7 +9,7 @@ import torch
 
 from ... import ops
 from .. import arguments
-from ..trials import TRIALS
+from ..self_tests import SELF_TESTS
 
 IN_ASCEND_C = "batch_memcpy", "lay_out_draft"
 
@@ -41,7 +41,7 @@ def load(device: torch.device) -> tuple[dict[str, Callable[..., None]], dict[str
     problems = {}
     for name in IN_ASCEND_C:
         try:
-            if TRIALS[name](twin := _compiled(name), device):
+            if SELF_TESTS[name](twin := _compiled(name), device):
                 twins[name] = twin
             else:
                 problems[name] = "it does not match its reference on this device"

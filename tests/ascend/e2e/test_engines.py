@@ -1,18 +1,15 @@
 """Engines on the Ascend backend, against the CPU backend."""
 
-import itertools
-
 import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.ascend.e2e import cpu_peer
 from tests.ascend.e2e.conftest import STAND_IN, stand_in_only
-from tests.e2e import drafting
+from tests.e2e import drafting, scripted
 from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
 from tests.e2e.multicard.cluster import cluster
 from tests.models import DEEPSEEK, make_speaking, make_tiny
-from vllm_volley.spec_decode.policy import Choice, Policy
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -77,8 +74,7 @@ def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
 def test_the_default_options_give_the_cpus_answers_as_k_changes(
     target, check, tmp_path, monkeypatch
 ):
-    choices = itertools.cycle(Choice(k, not k, k, 1.0) for k in (0, 0, 0, K, 2, 0, 0, 1, K))
-    monkeypatch.setattr(Policy, "choose", lambda *_: next(choices))
+    scripted.use(monkeypatch, tmp_path)(0, 0, 0, K, 2, 0, 0, 1, K)
     spec = volley(make_tiny(tmp_path, **drafting.PARD), adaptive=True, copy_repeats=True)
     with npu_engine(target, speculative_config=spec) as llm:
         check(target, PROMPTS, answers(llm))

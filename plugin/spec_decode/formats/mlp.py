@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from .base import Drafter, Shapes
+from .base import Format, Shapes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -30,7 +30,7 @@ class MlpSpeculatorConfig(PreTrainedConfig):
     scale_input: bool = False
 
 
-class Mlp(Drafter):
+class Mlp(Format):
     name = "MLP"
     method = "volley_mlp"
     attends = False

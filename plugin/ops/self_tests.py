@@ -64,7 +64,7 @@ def close(actual: Tensor, expected: Tensor) -> bool:
 
 
 def _on(op: Any, make: Callable[[], tuple[Any, ...]]) -> Callable[[Twin, torch.device], bool]:
-    def trial(twin: Twin, device: torch.device) -> bool:
+    def self_test(twin: Twin, device: torch.device) -> bool:
         expected = make()
         actual = [it.to(device) if isinstance(it, Tensor) else it for it in make()]
         op.reference(*expected)
@@ -75,7 +75,7 @@ def _on(op: Any, make: Callable[[], tuple[Any, ...]]) -> Callable[[Twin, torch.d
             if isinstance(theirs, Tensor)
         )
 
-    return trial
+    return self_test
 
 
 def _verification() -> tuple[Any, ...]:
@@ -113,6 +113,6 @@ _ARGUMENTS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "paged_attention": _attention,
 }
 # By the op's name.
-TRIALS = {"batch_memcpy": _copies, "lay_out_draft": _layout} | {
+SELF_TESTS = {"batch_memcpy": _copies, "lay_out_draft": _layout} | {
     name: _on(getattr(ops, name), make) for name, make in _ARGUMENTS.items()
 }

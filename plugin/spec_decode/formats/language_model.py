@@ -4,10 +4,10 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
-from .base import Drafter, Shapes
+from .base import Format, Shapes
 
 
-class Sequential(Drafter):
+class LanguageModel(Format):
     name = "sequential"
 
     @classmethod

@@ -5,10 +5,10 @@ The newest token is followed by K - 1 masks, at consecutive positions under the 
 
 from typing import Any
 
-from .sequential import Sequential
+from .language_model import LanguageModel
 
 
-class Pard(Sequential):
+class Pard(LanguageModel):
     name = "PARD"
     parallel = True
 

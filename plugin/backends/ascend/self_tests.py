@@ -8,7 +8,7 @@ import torch_npu
 from torch import Tensor
 
 from ... import ops
-from ...ops.trials import close, noise
+from ...ops.self_tests import close, noise
 from . import attention
 from .experts import AscendExperts
 from .limits import BLOCK_SIZE, HEAD_SIZE, LATENT_SIZES
@@ -82,7 +82,7 @@ def _experts(device: torch.device) -> bool:
     return close(actual, (results * (weights * (experts >= 0))[..., None]).sum(1))
 
 
-TRIALS: dict[str, Callable[[torch.device], bool]] = {
+SELF_TESTS: dict[str, Callable[[torch.device], bool]] = {
     "attention": _attention,
     "latent attention": _latent_attention,
     "norm": _norm,

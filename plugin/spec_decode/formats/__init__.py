@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from .base import Drafter
+from .base import Format
+from .language_model import LanguageModel
 from .mlp import Mlp
 from .p_eagle import PEagle
 from .pard import Pard
-from .sequential import Sequential
 
-__all__ = ["FORMATS", "Drafter", "Sequential", "recognise"]
+__all__ = ["FORMATS", "Format", "LanguageModel", "recognise"]
 
 # Tried in order. The last takes any checkpoint.
-FORMATS: tuple[type[Drafter], ...] = (Mlp, PEagle, Pard, Sequential)
+FORMATS: tuple[type[Format], ...] = (Mlp, PEagle, Pard, LanguageModel)
 
 
-def recognise(hf_config: Any) -> Drafter:
+def recognise(hf_config: Any) -> Format:
     return next(kind for kind in FORMATS if kind.recognises(hf_config))(hf_config)

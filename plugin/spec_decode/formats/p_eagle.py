@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .base import Drafter, Shapes
+from .base import Format, Shapes
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -21,7 +21,7 @@ MASK_KEYS = ("ptd_token_id", "mask_token_id", "pard_token")
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
-class PEagle(Drafter):
+class PEagle(Format):
     name = "P-EAGLE"
     method = "volley_eagle"
     parallel = True

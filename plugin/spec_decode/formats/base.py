@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Drafter:
+class Needs(NamedTuple):
+    kv_cache: bool
+
+
+class Format:
     """The defaults describe a language model that drafts one token a pass."""
 
     name: ClassVar[str]
@@ -31,6 +35,10 @@ class Drafter:
     def __init__(self, hf_config: Any) -> None:
         """Raises if the checkpoint has this format, but cannot be used."""
         self.config = hf_config
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(kv_cache=self.attends)
 
     @classmethod
     def recognises(cls, hf_config: Any) -> bool:
