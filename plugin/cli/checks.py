@@ -91,13 +91,10 @@ def _cuda() -> Iterator[Finding]:
 
 
 def _ascend() -> Iterator[Finding]:
-    from ..backends.ascend import self_tests, stack
+    from ..backends.ascend import self_tests
     from ..backends.ascend.limits import limits
     from ..ops import ascend
 
-    yield Finding(
-        "versions", "CANN", f"{stack.cann_version()} (supported: from {stack.OLDEST_CANN})"
-    )
     device, chip = self_tests.open_device()
     try:
         limits.enforce(limits.of_chip(chip))
