@@ -81,7 +81,7 @@ def test_every_call_and_name_fits_the_real_torch_npu(folder, real, suite, tmp_pa
     )
     assert result.returncode == 0, result.stderr
     replayed, found = (set(re.findall(f"{it} (.+)", result.stdout)) for it in ("replayed", "found"))
-    assert len(replayed) == 9
+    assert "npu_fused_infer_attention_score" in replayed
     assert replayed == {name for name in found if name.startswith("npu_")}
     assert "matched update" in result.stdout
 

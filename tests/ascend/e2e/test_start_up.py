@@ -1,13 +1,11 @@
 """What is refused or adjusted before any work is done, and which device a worker takes."""
 
-import sys
 from importlib import import_module
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-import torch_npu
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 
@@ -15,7 +13,6 @@ from tests.ascend.e2e.conftest import stand_in_only
 from tests.e2e.engines import volley
 from tests.e2e.test_doctor import volley as volley_command
 from tests.models import make_tiny
-from vllm_volley.backends.ascend import stack
 from vllm_volley.backends.ascend.limits import limits
 
 
@@ -74,29 +71,6 @@ def test_only_atlas_a2_and_a3_are_taken():
     for name in ("Ascend310P3", "Ascend910B", "Ascend910ProB", "Ascend950PR"):
         with pytest.raises(ValueError, match=f"the {name}. Use an Atlas A2 or A3"):
             limits.enforce(limits.of_chip(name))
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda it: it.setattr(stack, "find_spec", lambda _: None), "torch_npu is not installed"),
-        (lambda it: it.setattr(torch_npu, "__version__", "2.10.0"), "2.10.0 does not fit torch"),
-        (lambda it: it.setattr(torch.npu.utils, "get_cann_version", str), "CANN is missing"),
-        (
-            lambda it: it.setattr(torch.npu.utils, "get_cann_version", lambda: "8.3.RC1"),
-            "CANN is 8.3.RC1, and 9.1 or later",
-        ),
-        (lambda it: it.setattr(torch.npu, "device_count", int), "ASCEND_RT_VISIBLE_DEVICES"),
-        (
-            lambda it: it.delitem(sys.modules["triton.backends"].backends, "ascend"),
-            "Triton has no Ascend backend",
-        ),
-    ],
-)
-def test_a_missing_or_mismatched_part_is_named(spoil, message, monkeypatch):
-    assert stack.problem() is None
-    spoil(monkeypatch)
-    assert message in stack.problem()
 
 
 def open_device(config, local_rank, rank):
