@@ -1,45 +1,28 @@
 """Applies each patch once, after checking that vLLM is as the patches expect."""
 
+import importlib
 import inspect
 import pkgutil
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ..runtime import SUPPORTED_VERSION
-from . import (
-    beam_allowlists,
-    draft_block_size,
-    gauges,
-    graph_lengths,
-    kv_block_copies,
-    ngram_without_triton,
-    no_mapped_memory,
-    npu_for_cuda,
-    older_spellings,
-    p_eagle_as_model,
-    sleeping_queues,
-    state_copies,
-    triton_placeholder,
-    whole_sequences,
-)
 from .base import Patch
 
-PATCHES = (
-    triton_placeholder.PATCH,
-    older_spellings.PATCH,
-    p_eagle_as_model.PATCH,
-    beam_allowlists.PATCH,
-    gauges.PATCH,
-    graph_lengths.PATCH,
-    sleeping_queues.PATCH,
-    whole_sequences.PATCH,
-    draft_block_size.PATCH,
-    kv_block_copies.PATCH,
-    state_copies.BEFORE_STEP,
-    state_copies.AFTER_STEP,
-    ngram_without_triton.PATCH,
-    npu_for_cuda.PATCH,
-    no_mapped_memory.PATCH,
-)
+
+def _discover() -> Iterator[Patch]:
+    """Every `Patch` that a file of this folder holds in a global, in the order of the files' names.
+
+    Every vLLM process imports these files, so they import anything slow inside their functions.
+    """
+    for _, name, is_folder in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if not is_folder and name not in ("__main__", "ledger"):
+            module = importlib.import_module(f"{__package__}.{name}")
+            yield from (value for value in vars(module).values() if isinstance(value, Patch))
+
+
+PATCHES = tuple(dict.fromkeys(_discover()))
 
 _applied: set[str] = set()
 
@@ -68,6 +51,8 @@ def find(patch: Patch) -> tuple[Any, str]:
     try:
         owner = pkgutil.resolve_name(f"{module}:{holder}")
         target = getattr(owner, name)
+        if patch.parameters is None:
+            return owner, name
         found = tuple(inspect.signature(getattr(target, "fget", target)).parameters)
     except (ImportError, AttributeError):
         problem = "does not exist"

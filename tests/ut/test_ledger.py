@@ -1,8 +1,9 @@
 import dataclasses
+from pathlib import Path
 
 import pytest
 
-from vllm_volley.patch import ledger
+from vllm_volley.patch import ledger, triton_placeholder
 from vllm_volley.patch.__main__ import main
 
 
@@ -15,7 +16,7 @@ def make_patch(monkeypatch):
             calls.append(target)
             return target
 
-        return dataclasses.replace(ledger.PATCHES[0], replace=replace, **fields)
+        return dataclasses.replace(triton_placeholder.PATCH, replace=replace, **fields)
 
     return make_patch
 
@@ -49,3 +50,20 @@ def test_the_check_against_another_vllm_names_what_no_longer_fits(make_patch, mo
     monkeypatch.setattr(ledger, "PATCHES", patches)
     assert main() == 1
     assert "fits  sound\nFAIL  Volley's patch 'stale'" in capsys.readouterr().out
+
+
+def test_a_patch_may_target_a_value_which_must_exist(make_patch):
+    calls = []
+    logger = make_patch(calls, target="vllm.envs:logger", parameters=None)
+    with pytest.raises(RuntimeError, match="does not exist"):
+        ledger.find(dataclasses.replace(logger, target="vllm.envs:gone"))
+    ledger.apply("cpu", patches=(logger,))
+    assert [target.name for target in calls] == ["vllm.envs"]
+
+
+def test_every_file_that_declares_a_patch_is_in_the_ledger_under_its_own_name():
+    files = Path(ledger.__file__).parent.glob("*.py")
+    declaring = {file.stem for file in files if "Patch(" in file.read_text()}
+    names = [patch.name for patch in ledger.PATCHES]
+    assert {name.split(".")[0] for name in names} == declaring
+    assert len(set(names)) == len(names)
