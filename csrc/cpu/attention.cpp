@@ -85,9 +85,9 @@ void score(float* scores, int64_t stride, const float* queries, int64_t query_st
   }
 }
 
-// Turns scores into unnormalised weights, zero outside `seen`, and returns their sum. A position
-// always falls in the same lane, so the sum does not depend on where the tile starts or ends.
-float soften(float* scores, int64_t length, Span seen, float soft_cap) {
+// Turns scores into softmax's numerators, zero outside `seen`, and returns its denominator. A
+// position always falls in the same lane, so the sum does not depend on where the tile starts or ends.
+float softmax(float* scores, int64_t length, Span seen, float soft_cap) {
   if (soft_cap)
     for (int p = seen.begin; p < seen.end; ++p) scores[p] = soft_cap * std::tanh(scores[p] / soft_cap);
   std::fill(scores, scores + seen.begin, -INFINITY);
@@ -108,26 +108,38 @@ float soften(float* scores, int64_t length, Span seen, float soft_cap) {
 
 // Writes `Width` vectors of each output from dimension `from`: the weighted mean of the values.
 // `count` is how many lanes of a vector exist.
+//
+// A query must skip the positions that it does not see. A weight of zero is not enough: zero times
+// infinity is NaN, so one overflowing draft would spoil the accepted tokens before it. The tile's
+// queries differ only in the few positions at each end, so only those are tested.
 template <class T, int Height, int Width>
 VOLLEY_INLINE void mix(T* const* outs, const float* weights, int64_t stride, const float* totals,
-                       const Context<T>& context, int origin, Span span, int64_t from,
+                       const Context<T>& context, int origin, const Span* seen, int64_t from,
                        int64_t count) {
   const int head_size = context.cache.head_size, block_size = context.cache.block_size;
   Vec sum[Height][Width] = {};
-  for (int p = span.begin; p < span.end;) {
-    const int block_end = std::min(span.end, (p / block_size + 1) * block_size);
-    for (const T* values = context.value(p); p < block_end; ++p, values += head_size) {
-      Vec value[Width];
-      VOLLEY_UNROLL
-      for (int v = 0; v < Width; ++v) value[v] = load(values + from + v * kLanes, count);
-      VOLLEY_UNROLL
-      for (int r = 0; r < Height; ++r) {
-        const Vec weight = splat(weights[r * stride + (p - origin)]);
+  const auto add = [&](int begin, int end, auto seen_by_all) __attribute__((always_inline)) {
+    for (int p = begin; p < end;) {
+      const int block_end = std::min(end, (p / block_size + 1) * block_size);
+      for (const T* values = context.value(p); p < block_end; ++p, values += head_size) {
+        Vec value[Width];
         VOLLEY_UNROLL
-        for (int v = 0; v < Width; ++v) sum[r][v] = fma(weight, value[v], sum[r][v]);
+        for (int v = 0; v < Width; ++v) value[v] = load(values + from + v * kLanes, count);
+        VOLLEY_UNROLL
+        for (int r = 0; r < Height; ++r) {
+          if (!seen_by_all && (p < seen[r].begin || p >= seen[r].end)) continue;
+          const Vec weight = splat(weights[r * stride + (p - origin)]);
+          VOLLEY_UNROLL
+          for (int v = 0; v < Width; ++v) sum[r][v] = fma(weight, value[v], sum[r][v]);
+        }
       }
     }
-  }
+  };
+  const Span first = seen[0], last = seen[Height - 1];
+  const Span shared = {std::min(last.begin, first.end), first.end};
+  if constexpr (Height > 1) add(first.begin, shared.begin, std::false_type{});
+  add(shared.begin, shared.end, std::true_type{});
+  if constexpr (Height > 1) add(shared.end, last.end, std::false_type{});
   VOLLEY_UNROLL
   for (int r = 0; r < Height; ++r) {
     VOLLEY_UNROLL
@@ -146,9 +158,10 @@ void attend(const Rows& out, const Rows& query, const Cache& cache, const Batch&
   const int64_t head_size = cache.head_size, group = query.width / head_size / cache.num_heads;
   const int32_t* rows = batch.query_start_loc + tile.request;
   const int num_cached = batch.seq_lens[tile.request] - (rows[1] - rows[0]);
-  const auto seen = [&](int r) { return visible(num_cached + (tile.first + r) / group, scoring); };
+  Span seen[Height];
+  for (int r = 0; r < Height; ++r) seen[r] = visible(num_cached + (tile.first + r) / group, scoring);
   const Context<T> context = {cache, batch.block_table + tile.request * batch.table_stride, tile.head};
-  const Span span = {seen(0).begin, seen(Height - 1).end};
+  const Span span = {seen[0].begin, seen[Height - 1].end};
   const int origin = span.begin / kLanes * kLanes;
   const int64_t length = ceil_div(span.end - origin, kKeysAtOnce) * kKeysAtOnce;
   const int64_t query_stride = ceil_div(head_size, kLanes) * kLanes;
@@ -167,13 +180,13 @@ void attend(const Rows& out, const Rows& query, const Cache& cache, const Batch&
   score<T, Height>(scores, length, queries, query_stride, context, origin, span.end);
   float totals[Height];
   for (int r = 0; r < Height; ++r)
-    totals[r] = soften(scores + r * length, length, {seen(r).begin - origin, seen(r).end - origin},
-                       scoring.soft_cap);
+    totals[r] = softmax(scores + r * length, length, {seen[r].begin - origin, seen[r].end - origin},
+                        scoring.soft_cap);
   int64_t d = 0;
   for (; d + kTileVectors * kLanes <= head_size; d += kTileVectors * kLanes)
-    mix<T, Height, kTileVectors>(outs, scores, length, totals, context, origin, span, d, kLanes);
+    mix<T, Height, kTileVectors>(outs, scores, length, totals, context, origin, seen, d, kLanes);
   for (; d < head_size; d += kLanes)
-    mix<T, Height, 1>(outs, scores, length, totals, context, origin, span, d, head_size - d);
+    mix<T, Height, 1>(outs, scores, length, totals, context, origin, seen, d, head_size - d);
 }
 
 const char* check(const Batch& batch, const Cache& cache, const Scoring& scoring, int64_t num_rows) {

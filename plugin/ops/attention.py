@@ -1,6 +1,6 @@
 """Causal attention over a paged KV cache.
 
-The cache has the host's shape, [blocks, kv_heads, block_size, 2 * head_size]. Inside it, each
+The cache has vLLM's shape, [blocks, kv_heads, block_size, 2 * head_size]. Inside it, each
 (block, head) page holds its keys as [head_size, block_size] and then its values as
 [block_size, head_size]. Queries, keys, values and outputs are [rows, heads * head_size].
 """
@@ -49,6 +49,8 @@ def paged_attention(
     block_table: [requests, width] int32.
     soft_cap: scores become soft_cap * tanh(score / soft_cap); 0 for none.
     window: how many tokens a row sees, itself included; 0 for all.
+
+    A key or value that a row does not see has no effect on it, even if it is infinite or NaN.
     """
     _, kv_heads, block_size, _ = cache.shape
     keys, values = _keys_and_values(cache)
@@ -57,13 +59,15 @@ def paged_attention(
         block_table, seq_lens.tolist(), starts[:-1], starts[1:], strict=True
     ):
         first = length - (end - begin)
-        seen = torch.arange(max(0, first + 1 - window) if window else 0, length)
-        slots = table[seen // block_size], seen % block_size
-        queries = query[begin:end].unflatten(1, (kv_heads, -1, keys.shape[-1]))
-        scores = torch.einsum("qhgd,khd->hgqk", queries.float(), keys[slots].float()) * scale
-        if soft_cap:
-            scores = soft_cap * torch.tanh(scores / soft_cap)
-        distance = torch.arange(first, length)[:, None] - seen
-        scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
-        mixed = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values[slots].float())
-        out[begin:end] = mixed.flatten(1)
+        oldest = max(0, first + 1 - window) if window else 0
+        positions = torch.arange(oldest, length)
+        slots = table[positions // block_size], positions % block_size
+        # Each is [kv_heads, positions, head_size].
+        key, value = (stored[slots].float().transpose(0, 1) for stored in (keys, values))
+        # A row at a time, since a mask would multiply a later row's infinity by zero, giving NaN.
+        for row, stop in enumerate(range(first + 1 - oldest, length + 1 - oldest), begin):
+            seen = slice(max(0, stop - window) if window else 0, stop)
+            scores = query[row].float().view(kv_heads, -1, key.shape[-1]) @ key[:, seen].mT * scale
+            if soft_cap:
+                scores = soft_cap * torch.tanh(scores / soft_cap)
+            out[row] = (scores.softmax(-1) @ value[:, seen]).flatten()

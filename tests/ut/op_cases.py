@@ -124,6 +124,33 @@ def paged_attention(dtype, heads, kv_heads, head_size, block_size, window, soft_
     }
 
 
+def check_overflow(attend, dtype, kv_heads, window, part):
+    """Spoils one token at a time. The rows that do not see it must keep their bits."""
+    rows, length, table = 14, 37, torch.tensor([[2, 0, 1]], dtype=torch.int32)
+    query, (key, value) = randn(dtype, rows, 6 * 72), randn(dtype, 2, 48, kv_heads * 72)
+    slots = (table.T * 16 + torch.arange(16)).flatten()
+    batch = torch.tensor([0, rows]).int(), torch.tensor([length]).int(), table
+
+    def run(key, value):
+        out, cache = torch.empty_like(query), torch.empty(3, kv_heads, 16, 2 * 72, dtype=dtype)
+        ops.write_kv(cache, key, value, slots)
+        attend(out, query, cache, *batch, 0.1, 0.0, window)
+        return out
+
+    clean = run(key, value)
+    # In the context, among the rows, and left past them by an earlier step.
+    for position in (0, 15, 22, 24, 31, 32, 36, 37, 47):
+        fault = torch.zeros_like(key)
+        fault[position] = torch.tensor([torch.inf, -torch.inf, torch.nan]).repeat(kv_heads * 24)
+        out = run(
+            key if part == "value" else key + fault, value if part == "key" else value + fault
+        )
+        distance = torch.arange(length - rows, length) - position
+        sees = (distance >= 0) & (distance < (window or length))
+        assert torch.equal(out[~sees], clean[~sees]), position
+        assert not out[sees].isfinite().any(), position
+
+
 LINEAR_SHAPES = [(rows, 200, 130) for rows in (1, 2, 3, 4, 5, 6, 7, 13, 32, 49, 101)]
 SETTINGS = {
     linear: [

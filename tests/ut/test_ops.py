@@ -139,3 +139,10 @@ def test_attention_reference_agrees_with_torch():
         enable_gqa=True,
     )
     torch.testing.assert_close(out, expected.transpose(0, 1).flatten(1)[30:])
+
+
+@pytest.mark.parametrize("part", ["key", "value"])
+@pytest.mark.parametrize("window", [0, 9])
+def test_in_the_reference_too_an_overflow_reaches_only_the_rows_that_attend_to_it(window, part):
+    torch.manual_seed(0)
+    op_cases.check_overflow(ops.paged_attention.reference, torch.float32, 2, window, part)

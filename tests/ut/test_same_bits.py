@@ -50,3 +50,10 @@ def test_attention_row_is_the_same_in_prefill_decode_and_verification(dtype, kv_
             }
             ops.paged_attention(**part)
             assert torch.equal(part["out"], whole["out"][rows])
+
+
+@pytest.mark.parametrize("part", ["key", "value", "both, as in latent attention"])
+@pytest.mark.parametrize(("kv_heads", "window"), [(6, 0), (1, 0), (2, 9), (6, 2)])
+def test_an_overflow_reaches_only_the_rows_that_attend_to_it(dtype, kv_heads, window, part):
+    """A rejected draft may overflow, and it stays in the cache until it is overwritten."""
+    op_cases.check_overflow(ops.paged_attention, dtype, kv_heads, window, part)
