@@ -28,10 +28,10 @@ class Packed(NamedTuple):
 
 
 def unpack(weights: Tensor, scales: Tensor | None) -> Tensor:
-    """The float32 matrix, padding included, that a `Packed` stands for."""
+    """The matrix, padding included, that a `Packed` stands for. int8 becomes float32."""
     halves = 1 + (weights.dtype == torch.bfloat16 and weights.shape[-1] == 1)
     stored = weights.unflatten(3, (-1, halves))
-    values = stored.permute(1, 4, 3, 2, 0, 5).flatten(3).flatten(0, 2).float()
+    values = stored.permute(1, 4, 3, 2, 0, 5).flatten(3).flatten(0, 2)
     if scales is None:
         return values
     return values * scales.mT.flatten(0, 1).repeat_interleave(CHUNK, dim=1)[:, : values.shape[1]]
@@ -55,7 +55,7 @@ def linear(
     matrix = unpack(weights, scales)[: out.shape[1], : x.shape[1]]
     if scales is not None:
         x = _round_to_16_bits(x)
-    out.copy_(F.linear(x.float(), matrix, None if bias is None else bias.float()))
+    out.copy_(F.linear(x.float(), matrix.float(), None if bias is None else bias.float()))
 
 
 @op("out")

@@ -2,28 +2,41 @@
 
 from typing import Any
 
-import torch
-
 from .base import Patch
 
 
-def _capture_on_the_npu(_: Any) -> Any:
+def _on_the_npu(name: str) -> Any:
     from torch_npu import npu
 
     from ..backends.ascend import graphs
 
-    vars(torch.cuda).update(Stream=npu.Stream, stream=npu.stream, current_stream=npu.current_stream)
-    vars(torch.cuda).update(CUDAGraph=graphs.Graph, graph=graphs.capture)
-    return graphs.on_capture_stream
+    return {
+        "Stream": npu.Stream,
+        "stream": npu.stream,
+        "current_stream": npu.current_stream,
+        "CUDAGraph": graphs.Graph,
+        "graph": graphs.capture,
+        "graph_capture": graphs.on_capture_stream,
+    }[name]
 
 
-PATCH = Patch(
-    name="npu_for_cuda",
-    target="vllm.v1.worker.gpu.cudagraph_utils:graph_capture",
-    parameters=("device", "stream"),
-    backends=("ascend",),
-    why="The runner names torch.cuda, and capture accepts only the host's own communicators.",
-    remove_when="The runner uses torch.accelerator throughout.",
-    replace=_capture_on_the_npu,
-    worker_only=True,
-)
+def _patch(target: str, parameters: tuple[str, ...] | None = None) -> Patch:
+    name = target.partition(":")[2]
+    return Patch(
+        name=f"npu_for_cuda.{name}",
+        target=target,
+        parameters=parameters,
+        backends=("ascend",),
+        why="The runner names torch.cuda, and capture accepts only vLLM's own communicators.",
+        remove_when="The runner uses torch.accelerator throughout.",
+        replace=lambda _: _on_the_npu(name),
+        worker_only=True,
+    )
+
+
+STREAM = _patch("torch.cuda:Stream")
+USE_STREAM = _patch("torch.cuda:stream")
+CURRENT_STREAM = _patch("torch.cuda:current_stream")
+GRAPH = _patch("torch.cuda:CUDAGraph")
+CAPTURE = _patch("torch.cuda:graph")
+CAPTURE_STREAM = _patch("vllm.v1.worker.gpu.cudagraph_utils:graph_capture", ("device", "stream"))

@@ -59,7 +59,7 @@ def test_op_survives_torch_compile(case):
 def test_packing_keeps_every_weight(dtype, instruction_set):
     weight = op_cases.randn(dtype, 130, 1203)
     restored = unpack(*pack(weight))
-    assert torch.equal(restored, F.pad(weight.float(), (0, 5, 0, len(restored) - 130)))
+    assert torch.equal(restored, F.pad(weight, (0, 5, 0, len(restored) - 130)))
 
 
 @pytest.mark.parametrize("int8", [False, True])

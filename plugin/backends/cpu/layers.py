@@ -1,10 +1,9 @@
-"""Norm, activation and rotary layers on the CPU kernels. Rarer variants stay on the host's."""
+"""Norm, activation and rotary layers on the CPU kernels. Rarer variants stay vLLM's."""
 
 import functools
-from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
@@ -13,8 +12,6 @@ from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3Rotary
 
 from ... import ops
 from .experts import CpuExperts
-
-ACTIVATION_MODULES = (nn.GELU.__module__, SiluAndMul.__module__, "transformers.activations")
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -61,20 +58,6 @@ class CpuRotaryEmbedding(RotaryEmbedding):
 
 class CpuLlama3RotaryEmbedding(CpuRotaryEmbedding, Llama3RotaryEmbedding):
     """Differs only in its table."""
-
-
-def _row_by_row(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return torch.cat([forward(row) for row in _rows(x).split(1)]).unflatten(0, x.shape[:-1])
-
-
-def isolate_rows(model: nn.Module) -> None:
-    """Runs each activation that has no kernel of ours on one row at a time.
-
-    torch rounds the last elements of a run differently, so a row would depend on its neighbours.
-    """
-    for layer in model.modules():
-        if type(layer).__module__ in ACTIVATION_MODULES:
-            layer.forward = functools.partial(_row_by_row, layer.forward)
 
 
 @functools.cache

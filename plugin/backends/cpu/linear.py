@@ -1,5 +1,6 @@
 """Moves a loaded model's linear layers onto the packed matrix product."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from ... import ops
 from ...ops.cpu.arguments import packed_shape
-from ...ops.cpu.memory import allocate_together, release_freed_memory
+from ...ops.cpu.memory import allocate_together
 from ...ops.cpu.packing import pack
 from ...ops.linear import Packed
+from .parameters import PackedParameter, packed_parameters
 
 
 class PackedLinearMethod(UnquantizedLinearMethod):
@@ -41,8 +43,7 @@ class Stack:
         shape = len(matrices), *packed_shape(matrices.shape[1], matrices.shape[2], matrices.dtype)
         (self.weights,) = allocate_together([shape], matrices.dtype)
         self.outputs = matrices.shape[1]
-        for matrix, into in zip(matrices, self.weights, strict=True):
-            pack(matrix, into)
+        self.matrices = [pack(*pair) for pair in zip(matrices, self.weights, strict=True)]
 
     def __call__(self, x: Tensor, starts: Tensor) -> Tensor:
         out = x.new_empty(len(x), self.outputs)
@@ -56,14 +57,8 @@ class Stack:
         return out.unflatten(0, (heads, rows)).transpose(0, 1)
 
 
-def free_weight(layer: nn.Module, name: str = "weight") -> None:
-    # A new parameter, because a tied embedding still needs the old one.
-    setattr(layer, name, nn.Parameter(getattr(layer, name).new_empty(0), requires_grad=False))
-    release_freed_memory()
-
-
 def _heads(model: nn.Module, config: ModelConfig) -> list[nn.Module]:
-    if config.head_dtype != config.dtype:  # The host then reads the plain weights.
+    if config.head_dtype != config.dtype:  # vLLM then reads the plain weights.
         return []
     tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
     # A model with no head, such as Gemma, multiplies by its embedding table.
@@ -71,24 +66,30 @@ def _heads(model: nn.Module, config: ModelConfig) -> list[nn.Module]:
 
 
 def _pack_latent(layer: MLAAttention) -> None:
-    """Replaces its two `torch.bmm` calls, where a row's bits would depend on the batch."""
-    to_latent, from_latent = Stack(layer.W_UK_T.data.mT), Stack(layer.W_UV.data.mT)
-    plain = layer.qk_nope_head_dim
-    layer._prepare_mqa_query = lambda q, **_: (to_latent.by_head(q[..., :plain]), q[..., plain:])
-    layer._v_up_proj = lambda x, out: out.copy_(from_latent.by_head(x).flatten(1))
-    del layer.W_UK_T, layer.W_UV
-    free_weight(layer.kv_b_proj)
+    """Packs each head's projections into and out of the latent space, for `patch.packed_latent`."""
+
+    def halves(weight: Tensor) -> tuple[Tensor, Tensor]:
+        by_head = weight.unflatten(0, (layer.num_heads, -1))
+        return by_head[:, : layer.qk_nope_head_dim].mT, by_head[:, layer.qk_nope_head_dim :]
+
+    layer.to_latent, layer.from_latent = map(Stack, halves(layer.kv_b_proj.weight.data))
+    del layer.W_UK_T, layer.W_UV  # vLLM's views of the same halves.
+    matrices = layer.to_latent.matrices + layer.from_latent.matrices
+    PackedParameter(layer.kv_b_proj, "weight", matrices, lambda it: itertools.chain(*halves(it)))
 
 
 def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> None:
     """Frees each matrix as it is packed, so the model is never in memory twice."""
+    embeddings = set()
     for layer in model.modules():
         if isinstance(layer, MLAAttention):
             _pack_latent(layer)
+        elif isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
+            embeddings.add(layer.weight)
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
     layers += _heads(model, config)
-    # That leaves out convolutions, and a head that the drafter shares with the packed target.
-    layers = [layer for layer in layers if layer.weight.ndim == 2]
+    # Leave out convolutions, and what is packed already, such as a head shared with the target.
+    layers = [it for it in layers if it.weight.ndim == 2 and not packed_parameters(it)]
     layers = [layer for layer in layers if layer.weight.dtype == config.dtype]
     stored = torch.int8 if int8 else config.dtype
     shapes = [packed_shape(len(it.weight), it.weight.shape[1], stored) for it in layers]
@@ -96,5 +97,4 @@ def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> 
     for layer, into in zip(layers, storage, strict=True):
         packed = pack(layer.weight.data, into, int8=int8)
         layer.quant_method = PackedLinearMethod(packed, len(layer.weight))
-        if isinstance(layer, (LinearBase, ParallelLMHead)):
-            free_weight(layer)
+        PackedParameter(layer, "weight", [packed], lambda it: [it], keep=layer.weight in embeddings)

@@ -1,9 +1,11 @@
 """The worker: threads, memory and loading."""
 
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 import torch
+from vllm.distributed import get_tp_group
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 
 from ...ops import cpu
@@ -11,13 +13,15 @@ from ...runtime import logger
 from ...spec_decode import in_use
 from ...spec_decode.options import Options
 from ...spec_decode.startup import announce
+from ..saving import SavingWorker
 from ..worker import BaseWorker
 from . import layers, memory, sharing
 from .limits import limits
 from .linear import pack_model
+from .parameters import packed_parameters, unpacked
 
 
-class CpuWorker(BaseWorker):
+class CpuWorker(BaseWorker, SavingWorker):
     limits = limits
 
     def open_device(self) -> None:
@@ -29,9 +33,8 @@ class CpuWorker(BaseWorker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
-        # The host has just dropped to one thread, expecting a device to do the work.
+        # vLLM has just dropped to one thread, expecting a device to do the work.
         torch.set_num_threads(sharing.thread_count(sharing.workers(self.vllm_config)))
-        layers.isolate_rows(self.get_model())
         pack_model(self.get_model(), self.model_config)
         if (drafter := self.get_draft_model()) is not None:
             spec = self.speculative_config
@@ -63,12 +66,44 @@ class CpuWorker(BaseWorker):
         builder = get_kv_cache_config_builder(config)
         groups = builder.get_kv_cache_groups(config, self.get_kv_cache_layer_configs())
         blocks = sum(group.max_allocated_blocks_per_request(config) for group in groups)
-        # The host sets one block aside.
+        # vLLM reserves one block as the null block.
         plan = builder.get_kv_cache_config_from_groups(config, groups, blocks + 1)
         return plan.kv_cache_tensors[0].size
 
+    def check_saving(self) -> None:
+        super().check_saving()
+        self._check_room_to_unpack()
+
+    def apply_model(self, fn: Callable[[torch.nn.Module], Any]) -> Any:
+        with self.failing_once():
+            self._check_room_to_unpack()
+            with unpacked(self.get_model()):
+                return super().apply_model(fn)
+
+    def compute_weight_checksums(self) -> dict[str, str]:
+        checksums = super().compute_weight_checksums
+        return self.apply_model(lambda _: checksums())
+
+    def _check_room_to_unpack(self) -> None:
+        """Running out of memory would end the engine."""
+        sizes = [parameter.freed_bytes for parameter in packed_parameters(self.get_model())]
+        # Each matrix passes through a temporary copy.
+        needed = sum(sizes) + max(sizes, default=0)
+        free = memory.measure().share(sharing.workers(self.vllm_config)).free
+        # The ranks decide together, so that none writes its part of a checkpoint that is refused.
+        free = int(get_tp_group().all_gather(torch.tensor([free])).min())
+        if needed > free:
+            raise MemoryError(
+                f"Volley's CPU backend needs {needed / memory.GIB:.1f} GiB to unpack the weights "
+                f"for this call, and {free / memory.GIB:.1f} GiB is free to each worker. Free some "
+                "memory, or restart with a lower --kv-cache-memory-bytes."
+            )
+
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        limits.refuse("reloading weights, which it has packed", "Restart the engine instead")
+        self.refuse_call("reloading weights, which it has packed", "Restart the engine instead")
+
+    # vLLM's other ways to replace weights would miss the packed ones, and so corrupt the model.
+    reset_weights = start_weight_update = start_draft_weight_update = reload_weights
 
     def _validate_triton(self) -> None:
         """`host_kernels` stands in for Triton."""

@@ -4,29 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from vllm.v1.worker.gpu.sample import logprob
 
 from .twin import Array, replaces, spans
-
-
-class _LowestIdFirst(TorchFunctionMode):
-    """torch breaks ties differently for each k, and k is the most that any request asks for."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func is torch.topk:
-            for row, top, ids in zip(args[0], result.values, result.indices, strict=True):
-                (rivals,) = (~(row < top[-1])).nonzero(as_tuple=True)
-                ids[:] = rivals[row[rivals].argsort(descending=True, stable=True)[: len(ids)]]
-        return result
-
-
-# The default is bound before the override hook replaces every name for the original.
-@replaces("gpu.sample.logprob.compute_topk_scores")
-def compute_topk_scores(*args: Any, _host: Any = logprob.compute_topk_scores, **kwargs: Any) -> Any:
-    with _LowestIdFirst():
-        return _host(*args, **kwargs)
 
 
 @replaces("gpu.sample.logprob._topk_log_softmax_kernel")

@@ -1,0 +1,48 @@
+"""Gives each top-k expert layer vLLM's router in plain torch, in place of one for CUDA."""
+
+import functools
+from typing import Any
+
+from .base import Patch
+
+
+def _in_torch(create: Any) -> Any:
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+    from vllm.model_executor.layers.fused_moe.router.router_factory import (
+        FusedTopKBiasRouter,
+        FusedTopKRouter,
+        GroupedTopKRouter,
+    )
+
+    @functools.wraps(create)
+    def create_fused_moe_router(*args: Any, **kwargs: Any) -> Any:
+        router = create(*args, **kwargs)
+        is_top_k = type(router) in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter)
+        if not is_top_k or router.scoring_func not in ("softmax", "sigmoid"):
+            return router  # `backends.experts.prepare` refuses it unless it is the model's own.
+        # Only the grouped form scores in float32 and takes every setting. One group is plain top-k.
+        return CPURouter(
+            router.top_k,
+            router.global_num_experts,
+            use_grouped_topk=True,
+            num_expert_group=getattr(router, "num_expert_group", 1),
+            topk_group=getattr(router, "topk_group", 1),
+            renormalize=router.renormalize,
+            scoring_func=router.scoring_func,
+            routed_scaling_factor=getattr(router, "routed_scaling_factor", 1.0),
+            e_score_correction_bias=getattr(router, "e_score_correction_bias", None),
+        )
+
+    return create_fused_moe_router
+
+
+PATCH = Patch(
+    name="torch_router",
+    target="vllm.model_executor.layers.fused_moe.layer:create_fused_moe_router",
+    parameters=None,  # They are passed on as they come.
+    backends=("cpu", "ascend"),
+    why="vLLM chooses its torch router only for its own CPU platform.",
+    remove_when="A platform can choose the router.",
+    replace=_in_torch,
+    worker_only=True,
+)
