@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 jobs:
-  ledger:
+  contract:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
@@ -18,5 +18,5 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install --no-cache-dir vllm .
-      - name: Check each patch's target
+      - name: Check all that Volley relies on in vLLM (docs/vllm.md)
         run: python -m vllm_volley.patch

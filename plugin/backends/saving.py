@@ -48,7 +48,8 @@ class SavingWorker(Worker):
         if group.world_size == 1 or self.parallel_config.distributed_executor_backend != "mp":
             yield
             return
-        problem, problems = None, [None] * group.world_size
+        problem: str | None = None
+        problems = [problem] * group.world_size
         try:
             yield
         except Exception as error:

@@ -1,27 +1,44 @@
-"""Says which patches fit the installed vLLM, whatever its version. It applies none.
+"""Checks all that Volley relies on against the installed vLLM, whatever its version."""
 
-python -m vllm_volley.patch
-"""
-
+import argparse
 import os
 import sys
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
-from . import ledger
+from .. import runtime
+from . import contract, ledger
+from .contract import report
 
 
-def main() -> int:
+def _patch_misfits() -> Iterator[str]:
+    """What start-up would refuse. This imports the targets, but patches none."""
     os.environ["VOLLEY_BACKEND"] = "off"
-    print(f"vLLM {version('vllm')}")
-    misfits = 0
     for patch in ledger.PATCHES:
         try:
             ledger.find(patch)
-            print(f"fits  {patch.name}")
         except RuntimeError as error:
-            print(f"FAIL  {error} It can go when: {patch.remove_when}")
-            misfits += 1
-    return int(misfits > 0)
+            yield f"misfit      {error} It can go when: {patch.remove_when}"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m vllm_volley.patch", description=__doc__)
+    parser.add_argument("--update", action="store_true", help="rewrite the declaration first")
+    update, installed = parser.parse_args(arguments).update, version("vllm")
+    if update and not runtime.is_supported(installed):
+        parser.error(
+            f"the declaration is for vLLM {runtime.SUPPORTED_VERSION}.x, but {installed} is "
+            "installed. To move to it, first change SUPPORTED_VERSION in runtime.py."
+        )
+    scan = report.scan()
+    if update:
+        contract.write(report.declaration(scan))
+    declared = contract.read()
+    problems = [*report.differences(scan, declared), *_patch_misfits()]
+    print(
+        *problems, f"vLLM {installed}: {len(problems)} problems in {len(declared)} names", sep="\n"
+    )
+    return int(bool(problems))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime import SUPPORTED_VERSION
+from . import contract
 from .base import Patch
 
 
@@ -35,6 +36,8 @@ def apply(backend: str, *, worker: bool = False, patches: tuple[Patch, ...] = PA
         and patch.name not in _applied
         and (worker or not patch.worker_only)
     ]
+    if worker and backend != "other":
+        contract.check_kernels()
     # Every target is checked before any is touched.
     for patch, owner, name in [(patch, *find(patch)) for patch in due]:
         setattr(owner, name, patch.replace(getattr(owner, name)))

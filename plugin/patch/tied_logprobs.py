@@ -29,8 +29,8 @@ def _with_stable_ties(compute: Any) -> Any:
             return compute(*args, **kwargs)
 
     for name, module in list(sys.modules.items()):  # The samplers have imported it by name.
-        if name.startswith("vllm.") and vars(module).get(compute.__name__) is compute:
-            setattr(module, compute.__name__, compute_topk_scores)
+        if name.startswith("vllm.") and vars(module).get("compute_topk_scores") is compute:
+            vars(module)["compute_topk_scores"] = compute_topk_scores
     return compute_topk_scores
 
 

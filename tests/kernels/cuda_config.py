@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import sys
 from pathlib import Path
 from unittest import mock
@@ -40,21 +39,8 @@ def describe(config):
     return [*settings, config.parallel_config.worker_cls]
 
 
-def check_overrides(ours):
-    """Each method takes the host's arguments, by the same names or through *args."""
-    checked = 0
-    for name in vars(ours):
-        theirs = getattr(super(ours, ours), name, None)
-        if name == "__init__" or not callable(theirs) or name.startswith("__"):
-            continue
-        mine, wanted = (inspect.signature(f).parameters for f in (getattr(ours, name), theirs))
-        assert "args" in mine or list(mine) == list(wanted), (ours, name, list(wanted))
-        checked += 1
-    return checked
-
-
 def device_of(worker_class, config, rank):
-    """The device that the worker opens, given the ranks that the host's executor gives it."""
+    """The device that the worker opens, given the ranks that vLLM's executor gives it."""
     worker = worker_class.__new__(worker_class)
     worker.device_config, worker.parallel_config = config.device_config, config.parallel_config
     worker.rank, worker.local_rank = rank, rank % config.parallel_config.local_world_size
@@ -91,22 +77,8 @@ def main(folder):
         assert config.compilation_config.cudagraph_mode.has_full_cudagraphs(), kind
         assert options.Options.of(config.speculative_config)[:3] == ("exact", True, "original")
 
-    from vllm_volley.backends.cuda.worker import CudaWorker, ModelRunner
-    from vllm_volley.spec_decode import acceptance, config, passes, proposer, scheduler
+    from vllm_volley.backends.cuda.worker import CudaWorker
 
-    for ours in (
-        type(platform),
-        CudaWorker,
-        ModelRunner,
-        acceptance.ExactAcceptance,
-        passes.PassRunner,
-        proposer.Proposer,
-        scheduler.Scheduler,
-        config.VolleyConfig,
-        config.NgramConfig,
-        config._CheckpointConfig,
-    ):
-        assert check_overrides(ours), f"{ours} overrides nothing"
     wide = make_tiny(
         folder / "wide", num_attention_heads=16, num_key_value_heads=16, hidden_size=64
     )

@@ -27,11 +27,11 @@ def on_cuda(tmp_path_factory):
     return on_cuda
 
 
-def test_drafters_configure_overrides_fit_and_ranks_8_to_15_take_devices_0_to_7(on_cuda):
+def test_drafters_configure_and_ranks_8_to_15_take_devices_0_to_7(on_cuda):
     assert "all checked" in on_cuda("auto", "drafters")
 
 
 def test_an_engine_without_the_volley_method_is_configured_as_if_volley_were_off(on_cuda):
-    ours, hosts = (re.findall("^config .*", on_cuda(name), re.M) for name in ("cuda", "off"))
+    ours, plain = (re.findall("^config .*", on_cuda(name), re.M) for name in ("cuda", "off"))
     assert len(ours) == 2
-    assert ours == hosts
+    assert ours == plain

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from vllm_volley.patch import ledger, triton_placeholder
-from vllm_volley.patch.__main__ import main
 
 
 @pytest.fixture
@@ -36,20 +35,12 @@ def test_a_patch_is_applied_once_and_only_where_it_belongs(make_patch):
     ("change", "problem"),
     [({"target": "vllm.envs:gone"}, "does not exist"), ({"parameters": ("x",)}, "instead of")],
 )
-def test_a_changed_host_is_refused_before_anything_is_patched(change, problem, make_patch):
+def test_a_changed_vllm_is_refused_before_anything_is_patched(change, problem, make_patch):
     calls = []
     patches = make_patch(calls), make_patch(calls, name="stale", **change)
     with pytest.raises(RuntimeError, match=rf"'stale'.*{problem}.*vLLM 0\.35"):
         ledger.apply("cpu", patches=patches)
     assert not calls
-
-
-def test_the_check_against_another_vllm_names_what_no_longer_fits(make_patch, monkeypatch, capsys):
-    monkeypatch.setenv("VOLLEY_BACKEND", "cpu")
-    patches = make_patch([], name="sound"), make_patch([], name="stale", parameters=("x",))
-    monkeypatch.setattr(ledger, "PATCHES", patches)
-    assert main() == 1
-    assert "fits  sound\nFAIL  Volley's patch 'stale'" in capsys.readouterr().out
 
 
 def test_a_patch_may_target_a_value_which_must_exist(make_patch):
