@@ -1,4 +1,4 @@
-"""Writes the training file of the shipped drafter. docs/adapting.md names the sources.
+"""Writes the training file of the shipped drafter. Its model card names the sources.
 
 python drafters/make_data.py GSM8K_TRAIN SEED_TASKS ALGORITHMS_FOLDER ARTICLES_FOLDER data.jsonl
 
