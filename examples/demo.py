@@ -11,6 +11,8 @@ from dataclasses import dataclass
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 os.environ.setdefault("PYTHONWARNINGS", "ignore")
 
+from rich.console import Console
+from rich.table import Column, Table
 from vllm import LLM, SamplingParams
 
 PROMPT = "Write a Python function that merges two sorted lists, and explain how it works."
@@ -79,14 +81,18 @@ def main() -> None:
             print(f"\n--- {name}: loading it again, with {drafter} to draft", flush=True)
             answers[name] = stream(args, drafter)
 
-    print("\nDecoding    Tokens/s   Gain  Tokens a step  Same text  Accepted by position")
+    figures = (Column(it, justify="right") for it in ("Tokens/s", "Gain", "Tokens a step"))
+    table = Table(
+        "Decoding", *figures, "Same text", "Accepted by position", box=None, pad_edge=False
+    )
     for name, answer in answers.items():
         speed, same = answer.tokens_per_second, "yes" if answer.text == plain.text else "NO"
         shares = " ".join(f"{share:.0%}" for share in answer.accepted_by_position)
         gain = speed / plain.tokens_per_second
-        print(
-            f"{name:<12}{speed:8.1f}{gain:6.2f}x{answer.tokens_per_step:15.2f}{same:>11}  {shares}"
-        )
+        cells = f"{speed:.1f}", f"{gain:.2f}x", f"{answer.tokens_per_step:.2f}"
+        table.add_row(name, *cells, same, shares)
+    print()
+    Console(width=100, color_system=None).print(table)
     if any(answer.text != plain.text for answer in answers.values()):
         raise SystemExit(1)
 

@@ -28,7 +28,7 @@ def save_delta(student: Student, delta: Path) -> None:
 
 
 def merge(delta: Path, out: Path) -> None:
-    """config.json arrives last, so a folder that has one is whole."""
+    """Writes the PARD checkpoint. config.json is moved in last, so a folder with one is whole."""
     if (out / "config.json").exists():
         raise ValueError(f"{out} already holds a finished model. Choose another folder.")
     draft = PeftConfig.from_pretrained(str(delta)).base_model_name_or_path
@@ -43,7 +43,8 @@ def merge(delta: Path, out: Path) -> None:
         model.to(dtype).save_pretrained(staging)
         AutoTokenizer.from_pretrained(draft).save_pretrained(staging)
         for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == "config.json"):
-            shutil.copymode(Path(staging, "config.json"), file)  # Weights are saved as private.
+            # safetensors makes its files readable by their owner alone.
+            shutil.copymode(Path(staging, "config.json"), file)
             file.replace(out / file.name)
 
 

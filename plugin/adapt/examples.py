@@ -6,9 +6,14 @@ from typing import Any, NamedTuple
 
 from ..conversations import Conversation, tokenize
 
-# A pass's memory grows with the square of its rows.
+# A longer prompt gives more context, but a pass's memory grows with the square of its length.
 MAX_PROMPT = 1024
-MAX_HELD_OUT = 16
+# Holding out more answers steadies the reported acceptance, and leaves fewer to train on.
+MAX_HELD_OUT, HELD_OUT_ONE_IN = 16, 10
+TOO_FEW = (
+    "There are too few answers to learn from: it takes two different prompts, each with an answer "
+    "of three tokens or more"
+)
 
 
 class Example(NamedTuple):
@@ -36,6 +41,11 @@ def split(
     return answered, open_prompts
 
 
+def check_enough(prompts: list[list[int]]) -> None:
+    if all(prompt == prompts[0] for prompt in prompts):
+        raise ValueError(f"{TOO_FEW}. Add prompts.")
+
+
 def hold_out(collected: list[Example], given: list[Example]) -> tuple[list[Example], list[Example]]:
     """Returns the training and held-out sets. The target's own answers are held out first."""
     rng = random.Random(0)
@@ -45,14 +55,11 @@ def hold_out(collected: list[Example], given: list[Example]) -> tuple[list[Examp
         for example in rng.sample(group, len(group))
         if len(example.answer) > 2  # Anything shorter has no place for a mask.
     ]
-    held_out = ordered[: min(MAX_HELD_OUT, max(1, len(ordered) // 10))]
+    held_out = ordered[: min(MAX_HELD_OUT, max(1, len(ordered) // HELD_OUT_ONE_IN))]
     seen = {tuple(example.prompt) for example in held_out}
     training = [example for example in ordered if tuple(example.prompt) not in seen]
     if not training:
-        raise ValueError(
-            "There are too few answers to learn from: it takes two different prompts, each with "
-            "an answer of three tokens or more. Add prompts, or raise --minutes."
-        )
+        raise ValueError(f"{TOO_FEW}. Raise --minutes, or start again with more prompts.")
     return training, held_out
 
 

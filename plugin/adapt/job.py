@@ -3,16 +3,29 @@
 import fcntl
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..conversations import Contents
 
 FORMAT = 1
+# The share of --minutes in which answers may be collected. More gives more examples, and less
+# time to learn them.
+COLLECTING_SHARE = 0.25
+# What the training state depends on, but the target's answers do not.
+TRAINING_ONLY = "DRAFT", "--drafts"
+# A job.json with no "reader" was left by Volley 0.1.0, which knew only these formats and fields.
+READER = 2
+FIRST_FORMATS = {"text", "json"}
+FIRST_FIELDS = {
+    *("prompt", "question", "instruction", "input", "text", "messages", "conversations"),
+    *("completion", "response", "output", "answer", "role", "from", "content", "value"),
+}
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     draft: str
     target: str
     data: Path
@@ -20,7 +33,9 @@ class Job:
     minutes: float
     num_drafts: int
     max_tokens: int
-    tensor_parallel_size: int = 1
+    engine_flags: Sequence[str] = ()
+    # What those flags say about the target's files and context, by vLLM's argument names.
+    target_settings: Mapping[str, Any] = {}
 
     @property
     def work(self) -> Path:
@@ -28,12 +43,31 @@ class Job:
         return self.out / "unfinished"
 
     @property
+    def answers_file(self) -> Path:
+        """A line for each answer: [the prompt's number, its tokens, the seconds spent so far]."""
+        return self.work / "answers.jsonl"
+
+    @property
+    def begun_file(self) -> Path:
+        """The answers that were in progress when collecting stopped."""
+        return self.work / "begun.json"
+
+    @property
+    def training_file(self) -> Path:
+        return self.work / "training.pt"
+
+    @property
+    def has_progress(self) -> bool:
+        files = self.answers_file, self.begun_file, self.training_file
+        return any(file.is_file() and file.stat().st_size for file in files)
+
+    @property
     def collecting_budget(self) -> float:
         """In seconds. Training gets the rest, and whatever collecting does not use."""
-        return 60 * self.minutes / 4
+        return 60 * self.minutes * COLLECTING_SHARE
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, data: Contents) -> Iterator[None]:
         """Takes a folder that is new or holds this same job, and keeps other runs out of it."""
         self.check_folder()
         self.work.mkdir(parents=True, exist_ok=True)
@@ -45,10 +79,16 @@ class Job:
                     f"Another volley adapt is working in {self.out}. Wait, or choose another --out."
                 ) from None
             file.seek(0)
-            if stored := file.read():
-                self._check_same(json.loads(stored))
-            else:
-                file.write(json.dumps(self._identity()))
+            identity, stored = self._identity(), None
+            with suppress(ValueError):  # It is new, or a full disk cut it short.
+                stored = json.loads(file.read())
+            if stored and self.has_progress:
+                self._check_same(stored, identity)
+                if "reader" not in stored:
+                    self._drop_answers_to_misread_prompts(data)
+            if stored != identity | {"reader": READER}:
+                file.truncate(0)
+                file.write(json.dumps(identity | {"reader": READER}))
                 file.flush()
             yield
 
@@ -60,19 +100,43 @@ class Job:
             raise ValueError(f"{self.out} is not an empty folder. Choose another --out.")
 
     def _identity(self) -> dict[str, object]:
+        with self.data.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
         return {
             "format": FORMAT,
             "DRAFT": self.draft,
             "--target": self.target,
-            "--data": "a file with SHA-256 " + hashlib.sha256(self.data.read_bytes()).hexdigest(),
+            "--data": f"a file with SHA-256 {digest}",
             "--drafts": self.num_drafts,
             "--max-tokens": self.max_tokens,
+            "--revision": self.target_settings.get("revision"),
+            "--tokenizer": self.target_settings.get("tokenizer"),
+            "--tokenizer-revision": self.target_settings.get("tokenizer_revision"),
         }
 
-    def _check_same(self, stored: dict[str, object]) -> None:
-        for name, value in self._identity().items():
-            if stored.get(name) != value:
+    def _check_same(self, stored: dict[str, object], identity: dict[str, object]) -> None:
+        for name, value in identity.items():
+            matters = name not in TRAINING_ONLY or self.training_file.exists()
+            if matters and stored.get(name) != value:
                 raise ValueError(
-                    f"{self.out} holds an unfinished run whose {name} was {stored.get(name)}. "
-                    "Give the same to resume it, or choose another --out."
+                    f"{self.out} holds an unfinished run whose {name} was "
+                    f"{stored.get(name) or 'not given'}. Give the same to resume it, or choose "
+                    "another --out."
                 )
+
+    def _drop_answers_to_misread_prompts(self, data: Contents) -> None:
+        """Answers are stored by the prompt's number, so they would be paired with other prompts."""
+        is_read_alike = data.format in FIRST_FORMATS and data.fields <= FIRST_FIELDS
+        if self.answers_file.exists() and not is_read_alike:
+            print(f"An earlier Volley misread {self.data}, so its answers are collected again.")
+            self.answers_file.unlink()
+
+
+def write_whole(path: Path, data: bytes | memoryview) -> None:
+    """After a kill or on a full disk, the file is as it was before."""
+    staged = path.with_suffix(".new")
+    try:
+        staged.write_bytes(data)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)

@@ -1,23 +1,24 @@
-"""A progress line with the time left."""
+"""A progress line for a stage that ends with its work or its time, whichever is first."""
 
-import math
 import sys
-import time
+
+from tqdm import tqdm
+
+# Seconds between redraws. A log keeps every one, so it gets fewer.
+IN_TERMINAL, IN_LOG = 0.5, 30
 
 
-class Progress:
-    """Redraws one line in a terminal. In a log, it adds a line every half minute."""
+class Progress(tqdm):
+    def __init__(self, stage: str, share_done: float = 0) -> None:
+        super().__init__(
+            desc=stage,
+            total=1,
+            initial=min(share_done, 1),
+            miniters=0,
+            mininterval=IN_TERMINAL if sys.stderr.isatty() else IN_LOG,
+            bar_format="{desc}: {percentage:.0f}%{postfix}, {remaining} left",
+        )
 
-    def __init__(self, stage: str) -> None:
-        self.stage, self.live, self.shown = stage, sys.stderr.isatty(), -math.inf
-
-    def show(self, share: float, seconds_spent: float, detail: str) -> None:
-        share = min(share, 1.0)
-        if share < 1 and time.monotonic() - self.shown < (0.5 if self.live else 30):
-            return
-        self.shown = time.monotonic()
-        minutes, seconds = divmod(round(seconds_spent * (1 - share) / max(share, 1e-9)), 60)
-        line = f"{self.stage}: {share:.0%}, {detail}, {minutes}:{seconds:02} left"
-        if self.live:
-            line = f"\r{line}\033[K"
-        print(line, end="" if self.live and share < 1 else "\n", file=sys.stderr, flush=True)
+    def show(self, share_done: float, detail: str) -> None:
+        self.set_postfix_str(detail, refresh=False)
+        self.update(min(share_done, 1) - self.n)

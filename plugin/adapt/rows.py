@@ -12,9 +12,12 @@ from torch import Tensor
 
 from .examples import Example
 
+# Depth d keeps a share max(KEEP_RATE ** d, MIN_KEPT) of its rows, as in the paper. Lower is faster.
+KEEP_RATE, MIN_KEPT = 0.7, 0.2
+
 
 class Rows(NamedTuple):
-    """Each field has an entry a row. The real rows come first, so a position indexes its own."""
+    """Each field is [rows]. Real tokens come first, so the one at position p is row p."""
 
     tokens: Tensor
     positions: Tensor
@@ -22,14 +25,14 @@ class Rows(NamedTuple):
     labels: Tensor
 
     def visible(self) -> Tensor:
-        """[rows, rows]: whether the first attends to the second."""
+        """The attention mask, [query rows, key rows]."""
         anchors = self.positions - self.depths
         real = (self.depths == 0) & (self.positions <= anchors[:, None])
         return real | (anchors == anchors[:, None]) & (self.depths <= self.depths[:, None])
 
 
 def lay_out(example: Example, num_drafts: int, mask_token: int, rng: random.Random | None) -> Rows:
-    """With `rng`, each depth keeps only a share of its rows, and a kept row keeps its chain."""
+    """With `rng`, deeper masks are dropped at random. A kept one keeps the masks before it."""
     text = example.prompt + example.answer
     end = len(text) - 1
     anchors = list(range(len(example.prompt), end))
@@ -37,7 +40,8 @@ def lay_out(example: Example, num_drafts: int, mask_token: int, rng: random.Rand
         rng.shuffle(anchors)
     places = [(position, 0) for position in range(end)]
     for depth in range(1, num_drafts):
-        kept = anchors[: round(len(anchors) * max(0.7**depth, 0.2))] if rng else anchors
+        share = max(KEEP_RATE**depth, MIN_KEPT) if rng else 1
+        kept = anchors[: round(len(anchors) * share)]
         places += [(anchor + depth, depth) for anchor in kept if anchor + depth < end]
     positions, depths = torch.tensor(places).T
     tokens = torch.tensor(text)

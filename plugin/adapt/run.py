@@ -3,30 +3,51 @@
 import json
 import shlex
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import AutoConfig, AutoTokenizer
+from rich.console import Console
+from rich.table import Column, Table
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from ..conversations import Conversation
+from ..conversations import Contents
 from ..spec_decode import vocabulary
 from . import answers, checkpoint, examples, training
 from .examples import Example
 from .job import Job
 from .student import Student
 
+# For a model whose config states no limit.
+DEFAULT_CONTEXT_LEN = 4096
 
-def run(job: Job, conversations: list[Conversation]) -> None:
+
+def run(job: Job, data: Contents, start_target: answers.StartTarget) -> None:
     logging.disable_progress_bar()
-    tokenizer = AutoTokenizer.from_pretrained(job.target)
-    vocabulary.compare(tokenizer, AutoTokenizer.from_pretrained(job.draft))
-    draft = AutoConfig.from_pretrained(job.draft).get_text_config()
-    given, open_prompts = examples.split(conversations, tokenizer)
+    with _reading("target", job.target):
+        tokenizer, target_context_len = _read_target(job)
+    with _reading("drafter", job.draft):
+        draft = AutoConfig.from_pretrained(job.draft).get_text_config()
+        draft_tokenizer = AutoTokenizer.from_pretrained(job.draft)
+    vocabulary.compare(tokenizer, draft_tokenizer)
+    given, open_prompts = examples.split(data.conversations, tokenizer)
+    prompts = {n: it for n, it in enumerate(open_prompts) if 0 < len(it) < target_context_len}
+    if left_out := len(open_prompts) - len(prompts):
+        print(f"Leaving out {left_out} prompts that fill the {target_context_len} positions.")
+    examples.check_enough([*prompts.values(), *(example.prompt for example in given)])
+    checkpoint_bytes = _check_drafter(job.draft)
 
-    with job.claimed():
-        collected, seconds = _collect(job, open_prompts)
+    with job.claimed(data):
+        _check_room(job, checkpoint_bytes)
+        # Once training has begun, its examples must stay as they are.
+        is_settled = job.training_file.exists() and job.answers_file.exists()
+        found = answers.collect(
+            job, {} if is_settled else prompts, target_context_len, start_target
+        )
+        collected = [Example(open_prompts[n], found.answers[n]) for n in sorted(found.answers)]
         train_set, held_out = examples.hold_out(
             *(_fitted(group, job, draft) for group in (collected, given))
         )
@@ -37,47 +58,101 @@ def run(job: Job, conversations: list[Conversation]) -> None:
         student = Student(job.draft, mask_token, job.num_drafts).to(PartialState().device)
         print(f"{len(train_set)} answers to train on, and {len(held_out)} held out.", flush=True)
         before = student.acceptance(held_out)
-        budget = 60 * job.minutes - min(seconds, job.collecting_budget)
-        training.train(student, train_set, budget, job.work / "training.pt")
+        budget = 60 * job.minutes - min(found.seconds, job.collecting_budget)
+        training.train(student, train_set, budget, job.training_file)
         after = student.acceptance(held_out)
         checkpoint.save_delta(student, job.out / "delta")
         checkpoint.merge(job.out / "delta", job.out)
         shutil.rmtree(job.work)
-    _report(job, before, after)
+    _report(job, before, after, held_out)
+
+
+@contextmanager
+def _reading(role: str, model: str) -> Iterator[None]:
+    """transformers raises errors of many types, and they do not say which model they mean."""
+    try:
+        yield
+    except Exception as error:
+        problem = " ".join(str(error).split())
+        raise ValueError(f"Cannot load the {role} {model}: {problem}") from None
+
+
+def _read_target(job: Job) -> tuple[Any, int]:
+    """The tokenizer and the context length that its engine will have."""
+    setting = job.target_settings.get
+    access = {"trust_remote_code": setting("trust_remote_code")}
+    config = AutoConfig.from_pretrained(job.target, revision=setting("revision"), **access)
+    tokenizer = AutoTokenizer.from_pretrained(
+        setting("tokenizer", job.target),
+        revision=setting("tokenizer_revision", setting("revision")),
+        **access,
+    )
+    given = setting("max_model_len", -1)  # vLLM takes -1 to mean whatever fits.
+    return tokenizer, given if given > 0 else _context_len(config.get_text_config())
 
 
 def _context_len(config: Any) -> int:
-    return getattr(config, "max_position_embeddings", None) or 4096
+    return getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT_LEN
 
 
-def _collect(job: Job, open_prompts: list[list[int]]) -> tuple[list[Example], float]:
-    limit = _context_len(AutoConfig.from_pretrained(job.target).get_text_config())
-    prompts = {number: prompt for number, prompt in enumerate(open_prompts) if len(prompt) < limit}
-    if too_long := len(open_prompts) - len(prompts):
-        print(f"Leaving out {too_long} prompts that fill the target's {limit} positions.")
-    is_training = (job.work / "training.pt").exists()  # The examples must then stay as they are.
-    found = answers.load(job) if is_training else answers.collect(job, prompts, limit)
-    return [Example(prompts[n], found.answers[n]) for n in sorted(found.answers)], found.seconds
+def _check_drafter(draft: str) -> int:
+    """Loads it once before answers are collected for it. Returns the size of its weights."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # Its report of faults is given in one line below.
+    try:
+        with _reading("drafter", draft):
+            model, loading = AutoModelForCausalLM.from_pretrained(
+                draft, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
+            )
+    finally:
+        logging.set_verbosity(verbosity)
+    # transformers would fill these with random numbers.
+    if faulty := sorted([*loading["missing_keys"], *(it[0] for it in loading["mismatched_keys"])]):
+        raise ValueError(
+            f"In the drafter {draft}, {len(faulty)} weights are missing or of the wrong shape, "
+            f"such as {faulty[0]}. Download it again, or correct its config.json."
+        )
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def _check_room(job: Job, needed: int) -> None:
+    if (free := shutil.disk_usage(job.out).free) < needed:
+        raise ValueError(
+            f"The checkpoint will take {needed / 1e6:.1f} MB, and the disk of {job.out} has "
+            f"{free / 1e6:.1f} MB free. Make room, or choose another --out."
+        )
 
 
 def _fitted(group: list[Example], job: Job, draft: Any) -> list[Example]:
-    """Without those that hold a token of the target's that the drafter lacks."""
+    """Clips examples to the drafter's context, and drops any with a token that it lacks."""
     return [
         example.clipped(job.max_tokens, _context_len(draft))
         for example in group
-        if max(example.prompt + example.answer) < draft.vocab_size
+        if max(example.prompt + example.answer, default=0) < draft.vocab_size
     ]
 
 
-def _report(job: Job, before: list[float], after: list[float]) -> None:
-    numbers = "".join(f"{number + 1:6}" for number in range(job.num_drafts))
-    print(f"\n{'Held-out acceptance of draft':<28}{numbers}   Tokens a step")
+def _report(job: Job, before: list[float], after: list[float], held_out: list[Example]) -> None:
+    names = *(f"Draft {number + 1}" for number in range(job.num_drafts)), "Tokens a step"
+    columns = (Column(name, justify="right") for name in names)
+    table = Table("", *columns, box=None, pad_edge=False)
     for name, shares in (("Before", before), ("After", after)):
-        print(f"{name:<28}{''.join(f'{share:6.0%}' for share in shares)}{1 + sum(shares):16.2f}")
+        table.add_row(name, *(f"{share:.0%}" for share in shares), f"{1 + sum(shares):.2f}")
+    num_tokens = sum(len(example.answer) for example in held_out)
+    print(f"\nAcceptance on {len(held_out)} held-out answers, of {num_tokens} tokens in all:")
+    Console(width=40 + 12 * job.num_drafts, color_system=None).print(table)
+    if len(held_out) < examples.MAX_HELD_OUT:
+        print(
+            "That is too few answers to rely on these figures. "
+            f"{examples.MAX_HELD_OUT * examples.HELD_OUT_ONE_IN} or more in all give steadier "
+            "ones, and `volley bench` measures the drafter itself."
+        )
     config = {
         "method": "volley",
         "model": str(job.out.resolve()),
         "num_speculative_tokens": job.num_drafts,
     }
-    command = ["vllm", "serve", job.target, "--speculative-config", json.dumps(config)]
-    print(f"\nServe it with:\n  {shlex.join(command)}")
+    command = ["vllm", "serve", job.target, *job.engine_flags]
+    print(
+        f"\nServe it with:\n  {shlex.join([*command, '--speculative-config', json.dumps(config)])}"
+    )

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from .examples import Example
 from .rows import Rows, lay_out
 
+# Of the LoRA update. A higher one can learn more, but needs longer and makes a larger delta.
 RANK = 16
 # How much of a mask's label is the prediction of the real row at its position. That row has seen
 # the text that the mask has not, and a whole distribution teaches more than one token does.
@@ -31,7 +32,10 @@ class Student(nn.Module):
         self.eval()  # No dropout.
 
     def _let_mask_learn(self, _: nn.Module, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
-        """Adds nothing but a gradient. Training the table itself would cost a gradient its size."""
+        """Adds zero, so that the mask's rows send their gradient to `self.mask`.
+
+        Training the embedding table itself would need a gradient as large as the table.
+        """
         return embedded + (inputs[0] == self.mask_token)[..., None] * (
             self.mask - self.mask.detach()
         )
@@ -48,12 +52,12 @@ class Student(nn.Module):
         rows = lay_out(example, self.num_drafts, self.mask_token, rng)
         rows = Rows(*(field.to(self.mask.device) for field in rows))
         self.model.get_input_embeddings().weight.data[self.mask_token] = self.mask.data
-        hidden = torch.where(rows.visible(), 0.0, torch.finfo(torch.bfloat16).min)
+        bias = torch.where(rows.visible(), 0.0, torch.finfo(torch.bfloat16).min)
         first = len(example.prompt) - 1
         output = self.model(
             input_ids=rows.tokens[None],
             position_ids=rows.positions[None],
-            attention_mask=hidden[None, None],
+            attention_mask=bias[None, None],
             logits_to_keep=len(rows.tokens) - first,
             use_cache=False,
         )

@@ -1,22 +1,32 @@
 """The training loop. Its schedule follows the clock, so that it ends when the budget does."""
 
+import io
+import itertools
 import random
+import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 
 from .examples import Example
+from .job import write_whole
 from .progress import Progress
 from .student import Student
 
 # As a share of a typical weight, whose size differs tenfold between families of models.
 LEARNING_RATE = 0.01
+# The share of the run over which the learning rate rises. It then falls linearly to zero.
 WARM_UP = 0.02
+# More give a steadier gradient, and fewer steps within the budget.
 EXAMPLES_A_STEP = 2
 # More would only learn a small file by heart.
 MAX_EPOCHS = 8
+# The most training that SIGKILL or a power cut loses, in seconds and as a share of a short budget.
+SAVE_SECONDS, SAVE_SHARE = 30, 0.05
 
 
 def train(student: Student, examples: list[Example], budget: float, saved: Path) -> None:
@@ -35,35 +45,64 @@ def train(student: Student, examples: list[Example], budget: float, saved: Path)
     def share_done() -> float:
         return max(spent / budget, seen / (MAX_EPOCHS * len(examples)))
 
-    started, saved_at, progress, loss = time.monotonic() - spent, spent, Progress("Training"), 0.0
-    while (share := share_done()) < 1:
-        batch = [_nth(examples, number) for number in range(seen, seen + EXAMPLES_A_STEP)]
-        num_tokens, total = sum(len(example.answer) for example in batch), 0.0
-        for number, example in enumerate(batch, seen):
-            with accelerator.autocast():
-                part = student(example, random.Random(number)) / num_tokens
-            accelerator.backward(part)
-            total += part.item()
-        optimizer.param_groups[0]["lr"] = peak * min(0.1 + share / WARM_UP, 1 - share)
-        if torch.nn.utils.clip_grad_norm_(learned.values(), 1.0).isfinite():
-            optimizer.step()
-        optimizer.zero_grad()
+    def save() -> None:
+        state = {"learned": learned, "optimizer": optimizer.state_dict()}
+        torch.save(state | {"seen": seen, "spent": spent}, data := io.BytesIO())
+        write_whole(saved, data.getbuffer())
 
-        seen, spent = seen + len(batch), time.monotonic() - started
-        loss = 0.95 * loss + 0.05 * total if loss else total
-        if spent - saved_at > min(30, budget / 20) or share_done() >= 1:
-            state = {"learned": learned, "optimizer": optimizer.state_dict()}
-            torch.save(state | {"seen": seen, "spent": spent}, saved.with_suffix(".new"))
-            saved.with_suffix(".new").replace(saved)
-            saved_at = spent
-        progress.show(share_done(), spent, f"{seen} examples, loss {loss:.2f}")
+    started, saved_at, loss = time.monotonic() - spent, spent, 0.0
+    upcoming = shuffled(examples, seen)
+    try:
+        with Progress("Training", share_done()) as progress:
+            while (share := share_done()) < 1:
+                batch = list(itertools.islice(upcoming, EXAMPLES_A_STEP))
+                num_tokens, total = sum(len(example.answer) for example in batch), 0.0
+                for number, example in enumerate(batch, seen):
+                    with accelerator.autocast():
+                        part = student(example, random.Random(number)) / num_tokens
+                    accelerator.backward(part)
+                    total += part.item()
+                optimizer.param_groups[0]["lr"] = peak * min(0.1 + share / WARM_UP, 1 - share)
+                with _signals_delayed():  # What is saved must never be half of an update.
+                    if torch.nn.utils.clip_grad_norm_(learned.values(), 1.0).isfinite():
+                        optimizer.step()
+                    optimizer.zero_grad()
+                    seen, spent = seen + len(batch), time.monotonic() - started
+                if spent - saved_at > min(SAVE_SECONDS, SAVE_SHARE * budget):
+                    save()
+                    saved_at = spent
+                loss = 0.95 * loss + 0.05 * total if loss else total
+                progress.show(share_done(), f"{seen} examples, loss {loss:.2f}")
+    except KeyboardInterrupt:
+        if spent > saved_at:
+            save()
+        raise
+    if spent > saved_at:
+        save()
+
+
+def shuffled(examples: list[Example], seen: int) -> Iterator[Example]:
+    """Goes on after `seen` examples. An epoch's number seeds its order, so a resumed run has it."""
+    first_epoch, skipped = divmod(seen, len(examples))
+    epochs = (
+        random.Random(n).sample(examples, len(examples)) for n in itertools.count(first_epoch)
+    )
+    return itertools.islice(itertools.chain.from_iterable(epochs), skipped, None)
+
+
+@contextmanager
+def _signals_delayed() -> Iterator[None]:
+    received: list[int] = []
+    stops = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    previous = {it: signal.signal(it, lambda number, _: received.append(number)) for it in stops}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    for received_number in received:
+        signal.raise_signal(received_number)
 
 
 def _has_bf16_gpu() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported()
-
-
-def _nth(examples: list[Example], number: int) -> Example:
-    """Each epoch has an order of its own, which a resumed run finds again."""
-    epoch, place = divmod(number, len(examples))
-    return random.Random(epoch).sample(examples, len(examples))[place]

@@ -1,9 +1,10 @@
 """Runs the prompts through one engine, with speculation off and on in turn.
 
-With a request's switch off the drafter rests, so one copy of the target serves both sides.
+A request whose switch is off skips drafting, so one copy of the target serves both sides.
 """
 
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,17 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..conversations import Conversation, tokenize
+from . import verdict
 
-# The steps over which a step's time is split.
+# How many steps are timed part by part. More would steady the shares, and lengthen the run.
 SPLIT_STEPS = 6
 
 
 class Reply(NamedTuple):
     tokens: list[int]
-    # Since its batch was sent.
+    # When its first and last tokens came, counted from when its batch was sent.
     first_seconds: float
     last_seconds: float
-    # Those that gave it tokens.
+    # The engine steps in which it got tokens.
     num_steps: int
 
 
@@ -33,9 +35,8 @@ class Engine:
             target,
             speculative_config=dict(spec),
             disable_log_stats=False,
-            use_tqdm_on_load=False,
             worker_extension_cls=f"{__package__}.timers.Timers",
-            **arguments,
+            **{"use_tqdm_on_load": False} | arguments,
         )
         self.core, self.names = self.llm.llm_engine, map(str, itertools.count())
 
@@ -54,7 +55,7 @@ class Engine:
         return list(replies.values())
 
     def accepted(self) -> np.ndarray:
-        """So far, [2, K]: the drafts scored at each position, and those accepted."""
+        """Totals so far, [2, K]: drafts scored at each position, and those accepted."""
         metrics, name = self.llm.get_metrics(), "vllm:spec_decode_num_{}_tokens_per_pos".format
         scored = [it.value for it in metrics if it.name == name("verified")]
         return np.array([scored, *(it.values for it in metrics if it.name == name("accepted"))])
@@ -63,7 +64,7 @@ class Engine:
         """The share of a decoding step that each part takes."""
         names = self._send([prompt] * concurrency, None, "on", ignore_eos=True)
         waiting = set(names)
-        while waiting:
+        while waiting:  # Until every prompt has been read.
             waiting -= {result.request_id for result in self.core.step()}
         self.llm.collective_rpc("start_timers")
         started = time.perf_counter()
@@ -92,9 +93,10 @@ class Engine:
 
 
 def batches(prompts: list[list[int]], size: int) -> Iterator[list[list[int]]]:
-    """Every prompt, in full batches. The last is filled up from the start."""
-    for first in range(0, len(prompts), size):
-        yield [prompts[number % len(prompts)] for number in range(first, first + size)]
+    """Every prompt, in full batches. Prompts repeat to fill the last, and to make enough rounds."""
+    repeating = itertools.cycle(prompts)
+    for _ in range(max(verdict.MIN_ROUNDS, math.ceil(len(prompts) / size))):
+        yield list(itertools.islice(repeating, size))
 
 
 def compare(
@@ -102,20 +104,28 @@ def compare(
 ) -> dict[str, Any]:
     """One entry of a report's `loads`."""
     replies: dict[str, list[Reply]] = {"off": [], "on": []}
-    seconds = dict.fromkeys(replies, 0.0)
-    before = engine.accepted()
+    rounds, before = [], engine.accepted()
     for turn, batch in enumerate(batches(prompts, concurrency)):
+        work = {}
         for switch in ("on", "off") if turn % 2 else ("off", "on"):
             replies[switch] += (new := engine.run(batch, max_tokens, switch))
-            seconds[switch] += max(reply.last_seconds for reply in new)
-    scored, accepted = engine.accepted() - before
-    off, on = (_speeds(replies[switch], seconds[switch]) for switch in replies)
+            work[switch] = verdict.Work(
+                tokens=sum(len(reply.tokens) for reply in new),
+                seconds=max(reply.last_seconds for reply in new),
+                steps=max(reply.num_steps for reply in new),
+            )
+        rounds.append(verdict.Round(**work))
+    scored, accepted = (engine.accepted() - before).tolist()
     pairs = zip(*replies.values(), strict=True)
     return {
         "concurrency": concurrency,
-        "off": off,
-        "on": on,
-        "gain": on["tokens_per_second"] / off["tokens_per_second"],
+        "off": _speeds(replies["off"], sum(it.off.seconds for it in rounds)),
+        "on": _speeds(replies["on"], sum(it.on.seconds for it in rounds)),
+        "gain": verdict.gain(rounds),
+        "gain_interval": verdict.interval(rounds),
+        "rounds": len(rounds),
+        "drafts_scored": sum(scored),
+        "verdict": verdict.judge(rounds, sum(scored)),
         "same_text": float(np.mean([ours.tokens == theirs.tokens for ours, theirs in pairs])),
         "acceptance": [a / n if n else None for a, n in zip(accepted, scored, strict=True)],
         "step_split": engine.split(min(prompts, key=len), concurrency),

@@ -1,57 +1,94 @@
 """A bench report as a table and as a plot. docs/configuration.md has its fields."""
 
+import io
 import json
 import shlex
-from pathlib import Path
 from typing import Any
 
+from .verdict import WORTHWHILE
+
 FORMAT = 1
-# A smaller gain is within the noise of a short run.
-WORTHWHILE = 1.05
+# The width of the longest bar, in characters.
 BAR = 24
-COLUMNS = "tokens_per_second", "first_token_seconds", "tokens_per_step"
+VERDICTS = {
+    "faster": "Faster, and the steps that drafts saved explain it.",
+    "no_gain": f"Not faster: any gain is under {WORTHWHILE - 1:.0%}.",
+    "unclear": "Cannot tell: the gain is within the noise, or too small to count on.",
+    "unexplained": "Cannot tell: drafts saved too few steps to explain this gain.",
+    "no_drafts": "Cannot tell: no draft was scored, so both sides decoded plainly.",
+}
 
 Report = dict[str, Any]
 
 
 def recommend(spec: dict[str, Any], loads: list[dict[str, Any]]) -> dict[str, Any] | None:
-    return spec if any(load["gain"] >= WORTHWHILE for load in loads) else None
+    return spec if any(load["verdict"] == "faster" for load in loads) else None
 
 
 def table(report: Report) -> str:
+    from rich.console import Console
+    from rich.table import Column, Table
+
     loads = report["loads"]
     top = max(load[side]["tokens_per_second"] for load in loads for side in ("off", "on"))
-    lines = [f"{'Requests':<14}{'Tokens/s':>9}{'':<{BAR + 8}}First token  Tokens a step"]
+    speed, first, step = (
+        Column(name, justify="right") for name in ("Tokens/s", "First token", "Tokens a step")
+    )
+    speeds = Table("Requests", "", speed, "", first, step, box=None, pad_edge=False)
     for load in loads:
-        for side, label, gain in (
-            ("off", load["concurrency"], ""),
-            ("on", "", f"{load['gain']:.2f}x"),
-        ):
-            speed, first, step = (load[side][name] for name in COLUMNS)
-            bar = "#" * round(BAR * speed / top)
-            cells = f"{speed:9.1f} {bar:<{BAR}}{gain:>6}{first:10.2f} s{step:15.2f}"
-            lines.append(f"{label:<10}{side:<4}{cells}")
-        shares = " ".join("-" if it is None else f"{it:.0%}" for it in load["acceptance"])
-        split = ", ".join(f"{name} {share:.0%}" for name, share in load["step_split"].items())
-        lines.append(f"{'':<10}Accepted by position: {shares}")
-        lines.append(f"{'':<10}A step's time: {split}. Same text: {load['same_text']:.0%}.\n")
-    return "\n".join([*lines, _advice(report)])
+        for side, label in (("off", str(load["concurrency"])), ("on", "")):
+            it = load[side]
+            bar = "#" * round(BAR * it["tokens_per_second"] / top)
+            times = f"{it['first_token_seconds']:.2f} s", f"{it['tokens_per_step']:.2f}"
+            speeds.add_row(label, side, f"{it['tokens_per_second']:.1f}", bar, *times)
+    text = io.StringIO()
+    Console(file=text, width=100, color_system=None).print(speeds)
+    return "\n".join([text.getvalue(), *map(_findings, loads), _advice(report)])
 
 
-def _advice(report: Report) -> str:
-    if (spec := report["recommended"]) is None:
-        return (
-            "Do not speculate with this drafter: it was not clearly faster at any load. "
-            "Try another, or make one with `volley adapt`."
-        )
-    loads = [str(load["concurrency"]) for load in report["loads"] if load["gain"] >= WORTHWHILE]
-    command = ["vllm", "serve", report["target"], "--speculative-config", json.dumps(spec)]
+def _findings(load: dict[str, Any]) -> str:
+    low, high = load["gain_interval"]
+    shares = " ".join("-" if it is None else f"{it:.0%}" for it in load["acceptance"])
+    split = ", ".join(f"{name} {share:.0%}" for name, share in load["step_split"].items())
     return (
-        f"Speculation pays at concurrency {', '.join(loads)}. Serve with:\n  {shlex.join(command)}"
+        f"{load['concurrency']} at a time: {load['gain']:.2f}x "
+        f"(95% interval {low:.2f} to {high:.2f}, over {load['rounds']} rounds)\n"
+        f"  {VERDICTS[load['verdict']]}\n"
+        f"  Of {load['drafts_scored']} drafts scored, accepted by position: {shares}\n"
+        f"  A step's time: {split}. Same text: {load['same_text']:.0%}.\n"
     )
 
 
-def plot(report: Report, path: Path) -> None:
+def _advice(report: Report) -> str:
+    def where(*verdicts: str) -> str:
+        loads = [load for load in report["loads"] if load["verdict"] in verdicts]
+        return ", ".join(str(load["concurrency"]) for load in loads)
+
+    if spec := report["recommended"]:
+        serve = ["vllm", "serve", report["target"], *report["engine_flags"]]
+        command = shlex.join([*serve, "--speculative-config", json.dumps(spec)])
+        pays = f"Speculation pays at concurrency {where('faster')}. Serve with:\n  {command}"
+        return pays if report["complete"] else f"The run was stopped early. {pays}"
+    if not report["complete"]:
+        return "No advice: the run was stopped before it had measured every load."
+    if noisy := where("unclear", "unexplained"):
+        return (
+            f"No advice: at concurrency {noisy} the timings varied too much. "
+            "Run it again on an idle machine, or with more prompts or a higher --max-tokens."
+        )
+    if slow := where("no_gain"):
+        return (
+            f"Do not speculate with this drafter at concurrency {slow}: it does not pay there. "
+            "Try another, or make one with `volley adapt`."
+        )
+    return (
+        "No advice: the drafter was never tried. Volley does not draft for answers that are too "
+        "short to repay it, under a load that leaves no gain, or past the drafter's context. "
+        "Try a higher --max-tokens, --concurrency 1, or shorter prompts."
+    )
+
+
+def plot(report: Report, file_format: str) -> bytes:
     from matplotlib.figure import Figure
 
     figure, loads = Figure(figsize=(6.4, 3.2), layout="constrained"), report["loads"]
@@ -64,11 +101,13 @@ def plot(report: Report, path: Path) -> None:
         bars = axes.bar(
             [i + shift for i in range(len(loads))], speeds, 0.4, label=name, color=color
         )
-    axes.bar_label(bars, [f"{load['gain']:.2f}x" for load in loads])
+    gains = ["{:.2f}x\n({:.2f} to {:.2f})".format(it["gain"], *it["gain_interval"]) for it in loads]
+    axes.bar_label(bars, gains, fontsize=8)
     axes.set_xticks(range(len(loads)), [str(load["concurrency"]) for load in loads])
     axes.set(
-        xlabel="Requests at once", ylabel="Tokens a second", title=report["target"], ymargin=0.2
+        xlabel="Requests at once", ylabel="Tokens a second", title=report["target"], ymargin=0.25
     )
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    figure.savefig(path)
+    figure.savefig(image := io.BytesIO(), format=file_format)
+    return image.getvalue()

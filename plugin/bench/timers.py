@@ -12,7 +12,7 @@ class Timers:
     device: torch.device
 
     def start_timers(self) -> None:
-        """They wait for the device, so they must be off while throughput is measured."""
+        """The timers wait for the device, so they must be off while throughput is measured."""
         self.timed = dict.fromkeys(("target", "draft"), 0.0)
         runner, speculator = self.model_runner, self.model_runner.speculator
         runner.execute_model = self._timed("target", runner.execute_model)

@@ -3,9 +3,16 @@
 import argparse
 import importlib
 import math
+import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+ENGINE_FLAGS = (
+    "Any other flag goes to vLLM's engine, as in `vllm serve`: --dtype, --quantization, "
+    "--revision, --kv-cache-memory-bytes and so on."
+)
 
 
 def _count(text: str) -> int:
@@ -35,6 +42,7 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = ENGINE_FLAGS
     add = parser.add_argument
     add("target", help="the model to serve")
     add("--draft", metavar="DRAFTER", help="default: drafts from each request's own text")
@@ -49,6 +57,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
 
 
 def _adapt(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = ENGINE_FLAGS
     add = parser.add_argument
     add("draft", metavar="DRAFT", help="a small model with the target's tokenizer")
     add("--target", required=True, help="the model that it will draft for")
@@ -67,18 +76,60 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    args = parse(sys.argv[1:] if argv is None else argv)
+    with _interrupted_by(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as received:
+        try:
+            return importlib.import_module(f"{__name__}.{args.command}").run(args)
+        except BaseException as error:
+            # A library may have turned the interrupt into an error of another type.
+            if received:
+                problem, status = f"stopped by {received[0].name}.", 128 + received[0]
+            elif isinstance(error, ValueError | OSError):
+                problem, status = str(error), 1
+            else:
+                raise
+            with suppress(OSError):  # The terminal may be gone, or the log's disk full.
+                notes = getattr(error, "__notes__", ())
+                print(f"volley {args.command}: {problem}", *notes, file=sys.stderr)
+            return status
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="volley", description="Speculative decoding for vLLM.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (add_arguments, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         add_arguments(command)
         command.add_argument("--tensor-parallel-size", "-tp", type=_count, default=1, metavar="N")
-    args = parser.parse_args(argv)
-    if args.command == "doctor" and args.draft and not args.target:
-        commands.choices["doctor"].error("--draft needs a target to check it against")
+    args, others = parser.parse_known_args(argv)
+    refuse = commands.choices[args.command].error
+    if others and (args.command == "doctor" or not others[0].startswith("-")):
+        refuse(f"unrecognized arguments: {' '.join(others)}")
+    if args.command == "doctor":
+        if args.draft and not args.target:
+            refuse("--draft needs a target to check it against")
+        return args
+    # This parser cannot know which of vLLM's flags take a value, and would take one for the model.
+    model = args.target if args.command == "bench" else args.draft
+    if others and argv.index(others[0]) < argv.index(model):
+        refuse(f"put vLLM's flags, such as {others[0]}, after the model")
+    args.engine_flags = others
+    return args
 
+
+@contextmanager
+def _interrupted_by(*signals: signal.Signals) -> Iterator[list[signal.Signals]]:
+    """Makes each signal act as Ctrl-C does, so that work is saved. Lists those that came."""
+    received = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(signal.Signals(number))
+        raise KeyboardInterrupt
+
+    heeded = [it for it in signals if signal.getsignal(it) != signal.SIG_IGN]  # As under nohup.
+    previous = {it: signal.signal(it, interrupt) for it in heeded}
     try:
-        return importlib.import_module(f"{__name__}.{args.command}").run(args)
-    except (ValueError, OSError) as error:
-        print(f"volley {args.command}: {error}", file=sys.stderr)
-        return 1
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,26 +1,56 @@
-"""`volley bench`: whatever can be refused is refused before a model is loaded."""
+"""`volley bench`: checks its inputs, measures in a child process, and reports what was finished."""
 
 import argparse
-import os
-import pickle
-import subprocess
-import sys
-from importlib.util import find_spec
+from collections.abc import Iterator
+from typing import Any
 
-from .. import bench, conversations
+from .. import conversations
+from ..bench import outputs, report
 from ..bench.prompts import PROMPTS
+from . import engine
+
+REFUSED = engine.REFUSED | {
+    **dict.fromkeys(
+        ("speculative_config", "spec_method", "spec_model", "spec_tokens"),
+        "Give --draft and --drafts",
+    ),
+    **dict.fromkeys(
+        ("disable_log_stats", "stream_interval", "worker_extension_cls"),
+        "The measurements need it as it is",
+    ),
+}
 
 
 def run(args: argparse.Namespace) -> int:
-    prompts = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+    prompts = [[{"role": "user", "content": prompt}] for prompt in PROMPTS[: args.limit]]
     if args.prompts:
-        prompts = list(map(conversations.question, conversations.read(args.prompts)))
-    for path in filter(None, (args.json, args.plot)):
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise ValueError(f"Cannot write {path}. Name a file in a folder that you can write to.")
-    if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"Cannot draw {args.plot}. End its name in .png, .svg or .pdf.")
-    if args.plot and not find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
-    command = [sys.executable, "-P", "-m", f"{bench.__name__}.run"]
-    return subprocess.run(command, input=pickle.dumps((args, prompts[: args.limit]))).returncode
+        prompts = list(map(conversations.question, conversations.read(args.prompts, args.limit)))
+    outputs.check(args.json, args.plot)
+
+    latest: report.Report | None = None
+    try:
+        with engine.running(f"{__name__}:measure", args, prompts) as reports:
+            for latest in reports:  # noqa: B007
+                pass
+    finally:  # After a signal or a failure, the loads that were finished still count.
+        is_saved = latest is not None and outputs.write(latest, args.json, args.plot)
+    return 0 if is_saved else 1
+
+
+def measure(
+    args: argparse.Namespace, prompts: list[conversations.Conversation]
+) -> Iterator[report.Report]:
+    """Runs in the child. Yields the report so far, after each load."""
+    from ..bench import run as bench
+
+    given = {"model": args.draft, "num_speculative_tokens": args.drafts}
+    spec = {"method": "volley"} | {key: value for key, value in given.items() if value}
+    flags = engine.flags_of(args)
+    with engine.plain_errors():
+        bench.check_platform()
+        arguments: dict[str, Any] = engine.parse(flags, REFUSED)
+        arguments = bench.engine_arguments(arguments, args.concurrency)
+        config = engine.configure(args.target, speculative_config=spec, **arguments)
+        tokens = bench.tokenize(config.model_config, prompts)
+        header = bench.header(args.target, spec, flags, len(tokens), args.max_tokens)
+        yield from bench.run(header, arguments, tokens, args.concurrency)

@@ -2,15 +2,13 @@ import json
 import shlex
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
+from tests.commands import VOLLEY
 from tests.e2e import counting, oracle
 from tests.e2e.engines import accepted_by_position, generate, greedy, tiny_engine, tokens_of
 from tests.models import TINY_VOCAB, add_tokenizer
-
-VOLLEY = Path(sys.executable).with_name("volley")
 
 
 def tokens_a_step(target, spec):
@@ -31,7 +29,7 @@ def test_a_killed_run_resumes_and_its_drafter_is_accepted_more_often(tmp_path):
     command += ["--max-tokens", "32"]
 
     # A short budget saves often.
-    with subprocess.Popen([*command, "--minutes", "1"]) as first:
+    with subprocess.Popen([*command, "--minutes", "1", "--dtype", "float32"]) as first:
         while not (out / "unfinished/training.pt").exists():
             assert first.poll() is None
             time.sleep(0.02)
