@@ -51,14 +51,18 @@ void score(float* scores, int64_t stride, const float* queries, int64_t query_st
            const Context<T>& context, int origin, int end) {
   const int64_t head_size = context.cache.head_size, block_size = context.cache.block_size;
   const int last = (end - 1) / kLanes * kLanes;
+  // Finding a key's page costs a division, so the address that was prefetched is used again.
+  const T* next_keys[kTileVectors];
+  for (int v = 0; v < kTileVectors; ++v)
+    next_keys[v] = context.key(std::min(origin + v * kLanes, last));
   for (int at = origin; at < end; at += kKeysAtOnce) {
     const T* keys[kTileVectors];
-    uintptr_t next_keys[kTileVectors], values[kTileVectors];
+    uintptr_t values[kTileVectors];
     VOLLEY_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
-      keys[v] = context.key(std::min(at + v * kLanes, last));
+      keys[v] = next_keys[v];
       values[v] = uintptr_t(context.value(std::min(at + v * kLanes, last)));
-      next_keys[v] = uintptr_t(context.key(std::min(at + kKeysAtOnce + v * kLanes, last)));
+      next_keys[v] = context.key(std::min(at + kKeysAtOnce + v * kLanes, last));
     }
     Vec sum[Height][kTileVectors] = {};
     for (int64_t d = 0; d < head_size; ++d) {
@@ -66,7 +70,7 @@ void score(float* scores, int64_t stride, const float* queries, int64_t query_st
       VOLLEY_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         key[v] = load(keys[v] + d * block_size);
-        prefetch(next_keys[v] + d * block_size * sizeof(T));
+        prefetch(uintptr_t(next_keys[v]) + d * block_size * sizeof(T));
         prefetch(values[v] + d * kLanes * sizeof(T));
       }
       VOLLEY_UNROLL

@@ -14,8 +14,8 @@ namespace {
 
 constexpr int kBlockRows = 8 * kTileRows;
 constexpr int kPrefetchBytes = 1024;
-// About what a thread claims at once: a long read, yet short enough that the other threads can
-// cover for one that was interrupted.
+// Roughly how many bytes of weights a thread claims at once. More makes for longer reads, and fewer
+// lets the other threads take over from one that was preempted.
 constexpr int64_t kSpanBytes = 1 << 20;
 // Where a rounded chunk of x keeps its scale, after the pairs.
 constexpr int kScaleAt = kChunk / 2;

@@ -7,8 +7,10 @@ namespace volley {
 
 // A panel holds as many outputs as a tile of rows can sum in registers.
 constexpr int kPanel = kTileVectors * kLanes;
-// A round is this many inputs, or pairs of them: one from each stream, or all from the only one.
+// The inner loop takes a round of this many inputs, or pairs of them. With four streams (runs of
+// memory that are read side by side) each gives one, and a single stream gives all four.
 constexpr int kSlots = 4;
+// The inputs that share an int8 scale, and that all rows pass over while their weights are in cache.
 constexpr int kChunk = 128;
 
 // One output's weights for two inputs.
