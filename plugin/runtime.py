@@ -7,7 +7,7 @@ from importlib.metadata import version
 SUPPORTED_VERSION = "0.35"
 
 
-# The entry point leaves work here that only a worker should pay for.
+# Run when a worker starts. They import modules that would slow every other process's start-up.
 worker_hooks: list[Callable[[], None]] = []
 
 

@@ -42,8 +42,15 @@ def _layout(twin: Twin, device: torch.device) -> bool:
     def run(function: Twin, where: torch.device, shift: int) -> list[list[int]]:
         outputs = [torch.zeros(rows, dtype=kind) for kind in (int32, int64, int32, int64)]
         outputs += [torch.zeros(count, dtype=int32), torch.zeros(count, num_drafts, dtype=int64)]
-        kept = (starts.diff() - requests % 2).int()
-        inputs = starts, requests * 9, torch.arange(rows).int(), starts[:-1], kept, requests + 7000
+        num_accepted = (starts.diff() - requests % 2).int()
+        inputs = (
+            starts,
+            requests * 9,
+            torch.arange(rows).int(),
+            starts[:-1],
+            num_accepted,
+            requests + 7000,
+        )
         table = torch.arange(count * 4, dtype=int32).flip(0).view(count, 4)
         *tensors, table = (tensor.to(where) for tensor in (*outputs, *inputs, table))
         function(*tensors, 9999, shift, table, 128)
@@ -81,7 +88,7 @@ def _on(op: Any, make: Callable[[], tuple[Any, ...]]) -> Callable[[Twin, torch.d
 def _verification() -> tuple[Any, ...]:
     logits = noise(7, 50_000)
     logits[range(7), [5, 49_999, 7, 8, 40_000, 10, 11]] = 30
-    # The first request keeps all its drafts, and the second keeps one.
+    # The first request has all its drafts accepted, and the second has one.
     inputs, starts = torch.tensor([0, 5, 49_999, 0, 8, 9, 10]).int(), torch.tensor([0, 3, 7]).int()
     outputs = torch.zeros(2, 4, dtype=int64), torch.zeros(2, dtype=int32)
     return *outputs, logits, inputs, starts, None, torch.tensor([False, True]), 0.09, 0.3

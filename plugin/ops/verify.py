@@ -1,4 +1,4 @@
-"""Deciding how many drafts to keep."""
+"""Deciding how many drafts to accept."""
 
 import torch
 from torch import Tensor
@@ -18,14 +18,14 @@ def verify(
     threshold: float,
     alpha: float,
 ) -> None:
-    """Keeps each request's tokens up to and including the first that differs from its draft.
+    """Accepts each request's tokens up to and including the first that differs from its draft.
 
     A row's token is its sample. Under typical acceptance it is the draft instead, if
     p(draft) > min(threshold, alpha * exp(-entropy(p))). That never holds for a draft outside the
     vocabulary, or in a row that has a NaN or no finite logit.
 
     Written:
-        sampled: [requests, K + 1] int64, the tokens kept and then -1.
+        sampled: [requests, K + 1] int64, the tokens accepted and then -1.
         num_sampled: [requests] int32.
     Read:
         logits: [rows, vocabulary], with the sampling options applied.

@@ -18,8 +18,8 @@ def _with_runnable_blocks(lookup: Any) -> Any:
         runnable = self.attn_backend.get_supported_kernel_block_sizes_for_layers(
             spec, [self.layer_name]
         )
-        # A cache block splits into whole kernel blocks. Keeping it a multiple of the target's too
-        # keeps prefix hits as fine as they can be, and changes nothing where that size works.
+        # The smallest multiple of the target's block size that splits into whole kernel blocks.
+        # Any other size would make prefix-cache hits coarser.
         block_size = min(
             (math.lcm(spec.block_size, getattr(size, "base", size)) for size in runnable),
             default=spec.block_size,
@@ -36,8 +36,8 @@ PATCH = Patch(
     target="vllm.model_executor.layers.attention.attention:Attention.get_kv_cache_config",
     parameters=("self", "vllm_config"),
     backends=ALL_BACKENDS,
-    why="The host gives every full-attention layer --block-size, which suits the target's backend.",
-    remove_when="The host asks a draft layer's backend for its block size.",
+    why="vLLM gives every full-attention layer --block-size, which suits the target's backend.",
+    remove_when="vLLM asks a draft layer's backend for its block size.",
     replace=_with_runnable_blocks,
     worker_only=True,
 )

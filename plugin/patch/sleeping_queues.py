@@ -9,8 +9,8 @@ from .base import Patch
 def _without_spinning(wait: Any) -> Any:
     def sleep(self: Any, timeout_ms: int | None = None) -> None:
         self.busy_loop_s = 0
-        # A writer drops a wake-up that follows another closely. So after a message, look again at
-        # intervals that double, for as long as the host would have spun.
+        # The writer skips a wake-up that closely follows another, since it expects us to spin. So
+        # for a second after each message, poll: each wait is as long as the quiet so far.
         quiet_ms = round(1000 * (time.monotonic() - self.last_read))
         if quiet_ms < 1000 and (timeout_ms is None or quiet_ms < timeout_ms):
             timeout_ms = max(1, quiet_ms)

@@ -1,6 +1,6 @@
 """Moves a hybrid model's recurrent state between cache blocks with `batch_memcpy`.
 
-`context` is the host's MambaSpecDecodeGPUContext, which holds the address and layout of each
+`context` is vLLM's MambaSpecDecodeGPUContext, which holds the address and layout of each
 layer's state. Nothing here waits for the device: a request with nothing to move copies no bytes.
 """
 
@@ -20,8 +20,9 @@ def _move(
 ) -> None:
     """Where `moves`, copies each state from one column of the request's block table to another.
 
-    The state wanted is the one `skip` accepted drafts later. A convolution keeps those as further
-    tokens of one block, and a temporal state keeps them in further blocks.
+    Under speculation, a layer stores a state for each draft, and the one to copy is that after
+    `skip` accepted drafts. A convolution has it `skip` tokens into the same block. A temporal (SSM)
+    state has it `skip` columns further on.
     """
     moves, skip = (moves & (requests >= 0))[:, None], skip[:, None]
     convolves = context.state_conv_widths > 0
@@ -29,7 +30,7 @@ def _move(
         torch.broadcast_tensors(source[:, None] + skip * ~convolves, destination[:, None])
     )
 
-    # The block tables too are known only by address.
+    # The context has only the block tables' addresses, so entries are fetched by copying too.
     tables = context.block_table_ptrs[context.state_group_indices]
     entries = tables + 4 * (requests[:, None].long() * context.block_table_stride_req + columns)
     blocks = torch.full_like(entries, NULL_BLOCK, dtype=torch.int32)
@@ -84,8 +85,8 @@ def _patch(method: str, parameters: str, replacement: Any) -> Patch:
         target=f"vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.{method}",
         parameters=("self", "num_reqs", *parameters.split(), "idx_mapping"),
         backends=("cpu",),
-        why="The host fuses these copies into Triton kernels, which each device must replace.",
-        remove_when="The host separates choosing the copies from making them.",
+        why="vLLM fuses these copies into Triton kernels, which each device must replace.",
+        remove_when="vLLM separates choosing the copies from making them.",
         replace=lambda _: replacement,
         worker_only=True,
     )

@@ -24,7 +24,7 @@ class CpuAttentionBackend(AttentionBackend):
 
     @staticmethod
     def get_name() -> str:
-        return "CUSTOM"  # The host's name for every backend that is not its own.
+        return "CUSTOM"  # vLLM's name for every backend that is not its own.
 
     @staticmethod
     def get_impl_cls() -> type:
@@ -50,7 +50,7 @@ class CpuAttentionBackend(AttentionBackend):
 class BatchBuilder(AttentionMetadataBuilder):
     batch_class = PagedBatch
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:  # The host's is abstract.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # vLLM's is abstract.
         super().__init__(*args, **kwargs)
 
     def build(

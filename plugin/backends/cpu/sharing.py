@@ -15,7 +15,7 @@ KEY = "volley_workers_on_machine"
 
 
 def record_workers(config: VllmConfig) -> None:
-    """Before the engines start: each data-parallel engine of a dense model is told it is alone."""
+    """Counts them before the engines start, since vLLM then resets a dense model's DP size to 1."""
     parallel = config.parallel_config
     count = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
     config.additional_config = {KEY: count} | config.additional_config
@@ -37,9 +37,9 @@ def thread_count(num_workers: int) -> int:
 
 
 def stop_preempting() -> None:
-    """For this thread and those that it goes on to start.
+    """Stops this thread, and those that it starts, from preempting others when they wake.
 
-    When gloo's network thread wakes, it preempts the sender and then spins on the sender's lock.
+    Otherwise gloo's network thread preempts the sender, and then spins on the sender's lock.
     """
     with contextlib.suppress(OSError):  # A sandbox may forbid it.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

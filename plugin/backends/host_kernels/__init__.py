@@ -1,4 +1,7 @@
-"""Twins of the Triton kernels that vLLM's runner launches, for tensors in host memory."""
+"""NumPy twins of the Triton kernels that vLLM's runner launches, for tensors in host memory.
+
+Each takes its kernel's arguments by position. `patch.contract` checks that they have not moved.
+"""
 
 import functools
 

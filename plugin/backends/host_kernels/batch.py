@@ -1,6 +1,6 @@
 """A step's inputs, and the requests' state after it.
 
-`states` maps a request's place in the batch to its row in the runner's per-request tensors.
+`req_indices` maps a request's place in the batch to its row in the runner's per-request tensors.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ def prepare_prefill_inputs(
     next_tokens: Array,
     _next_stride: int,
     num_lookahead: int,
-    states: Array,
+    req_indices: Array,
     query_start_loc: Array,
     all_token_ids: Array,
     _tokens_stride: int,
@@ -25,15 +25,15 @@ def prepare_prefill_inputs(
     num_computed: Array,
     **_: Any,
 ) -> None:
-    for state, rows in zip(states, spans(query_start_loc, len(states)), strict=True):
-        begin = num_computed[state]
-        if begin >= prefill_lens[state]:
+    for req_index, rows in zip(req_indices, spans(query_start_loc, len(req_indices)), strict=True):
+        begin = num_computed[req_index]
+        if begin >= prefill_lens[req_index]:
             continue
         end = begin + rows.stop - rows.start
-        input_ids[rows] = all_token_ids[state, begin:end]
-        ahead = all_token_ids[state, end : min(end + num_lookahead, prefill_lens[state])]
-        next_tokens[:, state] = 0
-        next_tokens[: len(ahead), state] = ahead
+        input_ids[rows] = all_token_ids[req_index, begin:end]
+        ahead = all_token_ids[req_index, end : min(end + num_lookahead, prefill_lens[req_index])]
+        next_tokens[:, req_index] = 0
+        next_tokens[: len(ahead), req_index] = ahead
 
 
 @replaces("gpu.input_batch._prepare_pos_seq_lens_kernel")
@@ -41,16 +41,16 @@ def prepare_pos_seq_lens(
     grid: Any,
     positions: Array,
     seq_lens: Array,
-    states: Array,
+    req_indices: Array,
     query_start_loc: Array,
     num_computed: Array,
     _max_num_reqs: int,
     **_: Any,
 ) -> None:
-    starts = query_start_loc[: len(states) + 1]
-    lengths, computed = np.diff(starts), num_computed[states]
-    seq_lens[: len(states)] = computed + lengths
-    seq_lens[len(states) :] = 0
+    starts = query_start_loc[: len(req_indices) + 1]
+    lengths, computed = np.diff(starts), num_computed[req_indices]
+    seq_lens[: len(req_indices)] = computed + lengths
+    seq_lens[len(req_indices) :] = 0
     rows = np.arange(starts[0], starts[-1])
     positions[rows] = rows + np.repeat(computed - starts[:-1], lengths)
 
@@ -59,7 +59,7 @@ def prepare_pos_seq_lens(
 def combine_sampled_and_draft_tokens(
     grid: Any,
     input_ids: Array,
-    states: Array,
+    req_indices: Array,
     last_sampled: Array,
     query_start_loc: Array,
     seq_lens: Array,
@@ -71,24 +71,29 @@ def combine_sampled_and_draft_tokens(
     NUM_NEW_SAMPLED_TOKENS: int,
     **_: Any,
 ) -> None:
-    for i, logits in enumerate(spans(cu_num_logits, len(states))):
-        state, end, count = states[i], query_start_loc[i + 1], logits.stop - logits.start
+    for i, logits in enumerate(spans(cu_num_logits, len(req_indices))):
+        req_index, end, count = req_indices[i], query_start_loc[i + 1], logits.stop - logits.start
         logits_indices[logits] = np.arange(end - count, end)
-        num_generated = seq_lens[i] - prefill_lens[state]
+        num_generated = seq_lens[i] - prefill_lens[req_index]
         if num_generated <= 0:
             continue
         if NUM_NEW_SAMPLED_TOKENS and num_generated >= count:
-            input_ids[end - count] = last_sampled[state, 0]
+            input_ids[end - count] = last_sampled[req_index, 0]
         num_drafts = count - NUM_NEW_SAMPLED_TOKENS
-        input_ids[end - num_drafts : end] = draft_tokens[state, :num_drafts]
+        input_ids[end - num_drafts : end] = draft_tokens[req_index, :num_drafts]
 
 
 @replaces("gpu.input_batch._expand_idx_mapping_kernel")
 def expand_idx_mapping(
-    grid: Any, states: Array, row_states: Array, depths: Array, cu_num_logits: Array, **_: Any
+    grid: Any,
+    req_indices: Array,
+    row_req_indices: Array,
+    depths: Array,
+    cu_num_logits: Array,
+    **_: Any,
 ) -> None:
     counts = np.diff(cu_num_logits)
-    row_states[:] = np.repeat(states, counts)
+    row_req_indices[:] = np.repeat(req_indices, counts)
     depths[:] = np.arange(len(depths)) - np.repeat(cu_num_logits[:-1], counts)
 
 
@@ -99,10 +104,10 @@ def get_num_sampled_and_rejected(
     num_rejected: Array,
     seq_lens: Array,
     cu_num_logits: Array,
-    states: Array,
+    req_indices: Array,
     prefill_lens: Array,
 ) -> None:
-    prompt_done = seq_lens[: len(states)] >= prefill_lens[states]
+    prompt_done = seq_lens[: len(req_indices)] >= prefill_lens[req_indices]
     num_sampled *= prompt_done
     num_rejected[:] = (np.diff(cu_num_logits) - num_sampled) * prompt_done
 
@@ -110,7 +115,7 @@ def get_num_sampled_and_rejected(
 @replaces("gpu.input_batch._post_update_kernel")
 def post_update(
     grid: Any,
-    states: Array,
+    req_indices: Array,
     num_computed: Array,
     last_sampled: Array,
     output_counts: Array | None,
@@ -128,18 +133,18 @@ def post_update(
     _num_drafts: int,
     **_: Any,
 ) -> None:
-    for i, state in enumerate(states.tolist()):
-        if state < 0:
+    for i, req_index in enumerate(req_indices.tolist()):
+        if req_index < 0:
             continue
         if new_drafts is not None:
-            draft_tokens[state] = new_drafts[i]
+            draft_tokens[req_index] = new_drafts[i]
         tokens = sampled[i, : num_sampled[i]]
         if len(tokens):
-            last_sampled[state] = tokens[-1]
-            room = all_token_ids[state, total_lens[state] :][: len(tokens)]
+            last_sampled[req_index] = tokens[-1]
+            room = all_token_ids[req_index, total_lens[req_index] :][: len(tokens)]
             room[:] = tokens[: len(room)]
-            total_lens[state] += len(tokens)
+            total_lens[req_index] += len(tokens)
             if output_counts is not None:
-                np.add.at(output_counts[state], tokens, 1)
+                np.add.at(output_counts[req_index], tokens, 1)
         num_rows = 0 if query_start_loc is None else query_start_loc[i + 1] - query_start_loc[i]
-        num_computed[state] += num_rows - num_rejected[i]
+        num_computed[req_index] += num_rows - num_rejected[i]

@@ -1,4 +1,4 @@
-"""Block tables, slots and staged writes. The host passes these kernels bare addresses."""
+"""Block tables, slots and staged writes. vLLM passes these kernels bare addresses."""
 
 import ctypes
 from typing import Any
@@ -38,7 +38,7 @@ def apply_write(
 @replaces("gpu.block_table._gather_block_tables_kernel")
 def gather_block_tables(
     grid: tuple[int, int],
-    states: Array,
+    req_indices: Array,
     sources: Array,
     destinations: Array,
     widths: Array,
@@ -55,11 +55,11 @@ def gather_block_tables(
     for group, width in enumerate(widths.tolist()):
         table = _int32_at(destinations[group], 0, num_rows * width).reshape(num_rows, width)
         table[num_reqs:] = 0
-        for row, state in zip(table, states.tolist(), strict=False):
-            count = num_blocks[group, state]
-            row[:count] = _int32_at(sources[group], state * width, count)
+        for row, req_index in zip(table, req_indices.tolist(), strict=False):
+            count = num_blocks[group, req_index]
+            row[:count] = _int32_at(sources[group], req_index * width, count)
             if MASK_SLIDING_WINDOW and window_reaches[group] > 0:
-                behind = max(0, num_computed[state] - window_reaches[group])
+                behind = max(0, num_computed[req_index] - window_reaches[group])
                 row[: min(count, behind // block_sizes[group])] = 0
 
 
@@ -67,7 +67,7 @@ def gather_block_tables(
 def compute_slot_mappings(
     grid: Any,
     _max_num_tokens: int,
-    states: Array,
+    req_indices: Array,
     query_start_loc: Array,
     positions: Array,
     tables: Array,
@@ -87,9 +87,11 @@ def compute_slot_mappings(
     slot_mappings[:] = PAD_ID
     for group in np.flatnonzero(enabled):
         width, size = widths[group], block_sizes[group]
-        for state, rows in zip(states, spans(query_start_loc, len(states)), strict=True):
-            if state >= 0:
-                blocks = _int32_at(tables[group], state * width, width)[positions[rows] // size]
+        for req_index, rows in zip(
+            req_indices, spans(query_start_loc, len(req_indices)), strict=True
+        ):
+            if req_index >= 0:
+                blocks = _int32_at(tables[group], req_index * width, width)[positions[rows] // size]
                 slot_mappings[group, rows] = blocks.astype(np.int64) * size + positions[rows] % size
 
 

@@ -1,4 +1,4 @@
-"""The inputs of each draft pass in the host's own `eagle3` method."""
+"""The inputs of each draft pass in vLLM's own `eagle3` method."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def prepare_first_pass(
     seq_lens: Array,
     target_ids: Array,
     target_positions: Array,
-    states: Array,
+    req_indices: Array,
     last_sampled: Array,
     next_prefill_tokens: Array,
     num_sampled: Array,
@@ -36,7 +36,7 @@ def prepare_first_pass(
         start, last = rows.start, rows.stop - 1 - num_rejected[i]
         newest = last_sampled if num_sampled[i] > 0 else next_prefill_tokens
         input_ids[start:last] = target_ids[start + 1 : last + 1]
-        input_ids[last], last_rows[i] = newest.flat[states[i]], last
+        input_ids[last], last_rows[i] = newest.flat[req_indices[i]], last
         positions[start : last + 1] = target_positions[start : last + 1]
     query_start_loc[:count], seq_lens[:count] = target_start_loc[:count], target_seq_lens[:count]
     query_start_loc[count:] = target_start_loc[count]

@@ -1,7 +1,7 @@
 """The sampling options that change logits in place.
 
-`states` gives each row's request. A row at depth d follows d drafts, which are the inputs of the d
-rows up to and including itself.
+`req_indices` gives each row's request. A row's depth is how many of this step's drafts precede
+the token that it predicts. Those drafts are the inputs of the last `depth` rows, its own included.
 """
 
 import math
@@ -24,25 +24,37 @@ def _bits(words: Array, count: int) -> Array:
 
 @replaces("gpu.sample.gumbel._temperature_kernel")
 def temperature(
-    grid: Any, logits: Tensor, _stride: int, states: Array, values: Tensor, _vocab: int, **_: Any
+    grid: Any,
+    logits: Tensor,
+    _stride: int,
+    req_indices: Array,
+    values: Tensor,
+    _vocab: int,
+    **_: Any,
 ) -> None:
-    chosen = values[states, None]
+    chosen = values[req_indices, None]
     logits /= torch.where(chosen == 0, 1, chosen)
 
 
 @replaces("gpu.sample.min_p._min_p_kernel")
 def min_p(
-    grid: Any, logits: Tensor, _stride: int, states: Array, values: Tensor, _vocab: int, **_: Any
+    grid: Any,
+    logits: Tensor,
+    _stride: int,
+    req_indices: Array,
+    values: Tensor,
+    _vocab: int,
+    **_: Any,
 ) -> None:
-    floor = logits.amax(dim=1, keepdim=True) + values[states, None].log()
+    floor = logits.amax(dim=1, keepdim=True) + values[req_indices, None].log()
     logits.masked_fill_(logits < floor, -math.inf)
 
 
 @replaces("vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p")
 def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: Any) -> Tensor:
-    """The host's torch version sorts every row with its indices, for as long as a draft takes.
+    """vLLM's torch version sorts every row with its indices, which takes as long as drafting.
 
-    It also lets one request's top_p touch the others' rows.
+    It also applies top-p to rows that did not ask for it, where rounding can remove tokens.
     """
     if k is None and p is None:
         return logits
@@ -65,7 +77,7 @@ def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: Any) ->
 @replaces("gpu.sample.penalties._bincount_kernel")
 def bincount(
     grid: Any,
-    states: Array,
+    req_indices: Array,
     all_token_ids: Array,
     _tokens_stride: int,
     prompt_lens: Array,
@@ -76,10 +88,12 @@ def bincount(
     _counts_stride: int,
     **_: Any,
 ) -> None:
-    for state in states:
-        prompt, output = np.split(all_token_ids[state, : prefill_lens[state]], [prompt_lens[state]])
-        np.bitwise_or.at(prompt_masks[state], prompt // 32, np.int32(1) << prompt % 32)
-        np.add.at(output_counts[state], output, 1)
+    for req_index in req_indices:
+        prompt, output = np.split(
+            all_token_ids[req_index, : prefill_lens[req_index]], [prompt_lens[req_index]]
+        )
+        np.bitwise_or.at(prompt_masks[req_index], prompt // 32, np.int32(1) << prompt % 32)
+        np.add.at(output_counts[req_index], output, 1)
 
 
 @replaces("gpu.sample.penalties._penalties_kernel")
@@ -87,7 +101,7 @@ def penalties(
     grid: Any,
     logits: Tensor,
     _stride: int,
-    states: Array,
+    req_indices: Array,
     inputs: Array,
     depths: Array,
     repetition: Tensor,
@@ -100,17 +114,17 @@ def penalties(
     vocab_size: int,
     **_: Any,
 ) -> None:
-    for row, (scores, state) in enumerate(zip(logits.numpy(), states, strict=True)):
-        scale, per_use, once = (p.numpy()[state] for p in (repetition, frequency, presence))
-        if (scale, per_use, once) == (1, 0, 0):
+    for row, (scores, req_index) in enumerate(zip(logits.numpy(), req_indices, strict=True)):
+        scale, per_use, if_used = (p.numpy()[req_index] for p in (repetition, frequency, presence))
+        if (scale, per_use, if_used) == (1, 0, 0):
             continue
-        counts = output_counts[state].astype(np.float32)
+        counts = output_counts[req_index].astype(np.float32)
         drafts = drafts_before(row, inputs, depths)
         np.add.at(counts, drafts[drafts >= 0], 1)
-        seen = np.flatnonzero(_bits(prompt_masks[state], vocab_size) | (counts > 0))
+        seen = np.flatnonzero(_bits(prompt_masks[req_index], vocab_size) | (counts > 0))
         scores[seen] *= np.where(scores[seen] > 0, 1 / scale, scale)
         scores -= per_use * counts
-        scores -= once * (counts > 0)
+        scores -= if_used * (counts > 0)
 
 
 @replaces("gpu.sample.logit_bias._bias_kernel")
@@ -119,7 +133,7 @@ def bias(
     logits: Tensor,
     _stride: int,
     _vocab: int,
-    states: Array,
+    req_indices: Array,
     num_allowed: Array,
     allowed_ids: Array,
     _allowed_stride: int,
@@ -136,18 +150,18 @@ def bias(
     _stops_stride: int,
     **_: Any,
 ) -> None:
-    for scores, state, position in zip(logits.numpy(), states, positions, strict=True):
-        if len(allowed := allowed_ids[state, : num_allowed[state]]):
+    for scores, req_index, position in zip(logits.numpy(), req_indices, positions, strict=True):
+        if len(allowed := allowed_ids[req_index, : num_allowed[req_index]]):
             kept = scores[allowed]
             scores[:] = -math.inf
             scores[allowed] = kept
-        count = num_biased[state]
-        scores[biased_ids[state, :count]] += biases.numpy()[state, :count]
-        if position + 1 < min_lens[state]:
-            stops = stop_ids[state, : num_stops[state]]
+        count = num_biased[req_index]
+        scores[biased_ids[req_index, :count]] += biases.numpy()[req_index, :count]
+        if position + 1 < min_lens[req_index]:
+            stops = stop_ids[req_index, : num_stops[req_index]]
             kept = scores[stops]
             scores[stops] = -math.inf
-            if may_stop_if_stuck[state] and scores.max() == -math.inf:
+            if may_stop_if_stuck[req_index] and scores.max() == -math.inf:
                 scores[stops] = np.where(np.isfinite(kept), kept, -math.inf)
 
 
@@ -156,7 +170,7 @@ def bad_words(
     grid: Any,
     logits: Tensor,
     _stride: int,
-    states: Array,
+    req_indices: Array,
     word_tokens: Array,
     _words_stride: int,
     word_starts: Array,
@@ -169,13 +183,15 @@ def bad_words(
     inputs: Array,
     depths: Array,
 ) -> None:
-    for row, state in enumerate(states):
-        if not num_words[state]:
+    for row, req_index in enumerate(req_indices):
+        if not num_words[req_index]:
             continue
-        longest = np.diff(word_starts[state, : num_words[state] + 1]).max()
-        output = all_token_ids[state, prompt_lens[state] : total_lens[state]][-longest:]
+        longest = np.diff(word_starts[req_index, : num_words[req_index] + 1]).max()
+        output = all_token_ids[req_index, prompt_lens[req_index] : total_lens[req_index]][-longest:]
         text = np.append(output, drafts_before(row, inputs, depths))
-        for word in np.split(word_tokens[state], word_starts[state, 1 : num_words[state] + 1])[:-1]:
+        for word in np.split(
+            word_tokens[req_index], word_starts[req_index, 1 : num_words[req_index] + 1]
+        )[:-1]:
             if np.array_equal(word[:-1], text[max(0, len(text) + 1 - len(word)) :]):
                 logits[row, word[-1]] = -math.inf
 

@@ -35,7 +35,7 @@ def fill_logprob_token_ids(
     sampled: Array,
     top_ids: Array,
     _top_stride: int,
-    states: Array,
+    req_indices: Array,
     num_requested: Array,
     requested_ids: Array,
     _requested_stride: int,
@@ -43,10 +43,10 @@ def fill_logprob_token_ids(
     **_: Any,
 ) -> None:
     token_ids[:, 0], valid[:, 0] = sampled, True
-    for row, state in enumerate(states):
-        count = num_requested[state] or NUM_TOPK
+    for row, req_index in enumerate(req_indices):
+        count = num_requested[req_index] or NUM_TOPK
         if count:
-            source = requested_ids[state] if num_requested[state] else top_ids[row]
+            source = requested_ids[req_index] if num_requested[req_index] else top_ids[row]
             token_ids[row, 1 : count + 1], valid[row, 1 : count + 1] = source[:count], True
 
 
@@ -55,15 +55,17 @@ def prompt_logprobs_token_ids(
     grid: Any,
     out: Array,
     query_start_loc: Array,
-    states: Array,
+    req_indices: Array,
     num_computed: Array,
     all_token_ids: Array,
     _stride: int,
     **_: Any,
 ) -> None:
     out[:] = 0  # A row at the model's last position has no token after it.
-    for state, rows in zip(states, spans(query_start_loc, len(states)), strict=True):
-        following = all_token_ids[state, num_computed[state] + 1 :][: rows.stop - rows.start]
+    for req_index, rows in zip(req_indices, spans(query_start_loc, len(req_indices)), strict=True):
+        following = all_token_ids[req_index, num_computed[req_index] + 1 :][
+            : rows.stop - rows.start
+        ]
         out[rows][: len(following)] = following
 
 

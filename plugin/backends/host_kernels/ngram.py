@@ -1,6 +1,6 @@
 """Drafts from a request's own text: what followed the latest, longest repeat of its ending.
 
-The host scores a repeat of n tokens at position p as n * (max_model_len + 1) + p + 1.
+vLLM scores a repeat of n tokens at position p as n * (max_model_len + 1) + p + 1.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ def find_repeats(
     grid: Any,
     all_token_ids: Array,
     _tokens_stride: int,
-    states: Array,
+    req_indices: Array,
     total_lens: Array,
     num_sampled: Array,
     scores: Array,
@@ -26,10 +26,10 @@ def find_repeats(
     *_sizes: int,
     **_: Any,
 ) -> None:
-    """The original finds the best in each block of the text. Here block 0 holds the request's."""
-    scores[: len(states)] = 0
+    """vLLM's kernel gives a best score for each block of the text. This puts all in block 0."""
+    scores[: len(req_indices)] = 0
     for i in np.flatnonzero(num_sampled > 0):
-        text = all_token_ids[states[i], : total_lens[states[i]]]
+        text = all_token_ids[req_indices[i], : total_lens[req_indices[i]]]
         ends = np.arange(1, len(text))
         for n in range(1, min(longest, len(text)) + 1):
             ends = ends[ends >= n]
@@ -43,7 +43,7 @@ def copy_continuations(
     grid: Any,
     all_token_ids: Array,
     _tokens_stride: int,
-    states: Array,
+    req_indices: Array,
     total_lens: Array,
     _num_sampled: Array,
     last_sampled: Array,
@@ -54,9 +54,9 @@ def copy_continuations(
     *_sizes: int,
     **_: Any,
 ) -> None:
-    for state, score, row in zip(states, scores.max(axis=1), drafts, strict=False):
-        row[:] = last_sampled[state]
+    for req_index, score, row in zip(req_indices, scores.max(axis=1), drafts, strict=False):
+        row[:] = last_sampled[req_index]
         if score:
             start = sum(divmod(score - 1, max_model_len + 1))
-            following = all_token_ids[state, start : total_lens[state]][: len(row)]
+            following = all_token_ids[req_index, start : total_lens[req_index]][: len(row)]
             row[: len(following)] = following

@@ -30,7 +30,7 @@ def convolve_prompts(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    states: Tensor,
+    conv_states: Tensor,
     blocks: Array,
     has_state: Array,
     query_start_loc: Array,
@@ -46,7 +46,7 @@ def convolve_prompts(
         blocks, has_state, spans(query_start_loc, len(blocks)), strict=True
     ):
         if block != null_block and rows.stop > rows.start:
-            state = states[block, :, :reach]
+            state = conv_states[block, :, :reach]
             inputs = torch.cat([state if resumes else torch.zeros_like(state), x[:, rows]], dim=1)
             out[:, rows] = _convolve(inputs, weight, bias, SILU_ACTIVATION)
             state.copy_(inputs[:, -reach:])
@@ -58,7 +58,7 @@ def convolve_steps(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    states: Tensor,
+    conv_states: Tensor,
     blocks: Array,
     num_accepted: Array | None,
     query_start_loc: Array | None,
@@ -77,9 +77,9 @@ def convolve_steps(
         if (block := blocks[i].flat[0]) == null_block or not new.numel():
             continue
         skip = 0 if num_accepted is None else num_accepted[i] - 1
-        inputs = torch.cat([states[block, :, skip : skip + reach], new], dim=1)
-        kept = inputs[:, -reach:] if num_accepted is None else inputs[:, 1:]
-        states[block, :, : kept.shape[1]] = kept
+        inputs = torch.cat([conv_states[block, :, skip : skip + reach], new], dim=1)
+        history = inputs[:, -reach:] if num_accepted is None else inputs[:, 1:]
+        conv_states[block, :, : history.shape[1]] = history
         result.copy_(_convolve(inputs, weight, bias, SILU_ACTIVATION))
 
 
@@ -87,7 +87,7 @@ def convolve_steps(
 def store_checkpoints(
     grid: Any,
     x: Tensor,
-    states: Tensor,
+    conv_states: Tensor,
     _temporal_checkpoints: Tensor,
     _temporal_states: Tensor,
     query_start_loc: Array,
@@ -101,13 +101,13 @@ def store_checkpoints(
         raise NotImplementedError("Only a short convolution's checkpoints have a twin.")
     for start, offset, block in zip(query_start_loc, offsets, blocks, strict=False):
         if block != null_block and offset >= reach:
-            states[block, :, :reach] = x[start + offset - reach : start + offset].T
+            conv_states[block, :, :reach] = x[start + offset - reach : start + offset].T
 
 
 @replaces("mamba_utils.preprocess_mamba_align_fused_kernel")
 def advance_columns(
     grid: Any,
-    requests: Array,
+    req_indices: Array,
     columns: Array,
     num_computed: Array,
     query_start_loc: Array,
@@ -118,15 +118,15 @@ def advance_columns(
     MAMBA_BLOCK_SIZE: int,
     **_: Any,
 ) -> None:
-    real = np.flatnonzero(requests[:num_reqs] >= 0)
-    requests, num_rows = requests[real], np.diff(query_start_loc)[real]
-    old, new = columns[requests], (num_computed[requests] + num_rows - 1) // MAMBA_BLOCK_SIZE
-    previous_columns[requests], columns[requests] = old, new
-    skips[requests] = np.maximum(num_accepted[requests] - 1, 0)
-    num_accepted[requests[(old >= 0) & (old != new)]] = 1
+    real = np.flatnonzero(req_indices[:num_reqs] >= 0)
+    req_indices, num_rows = req_indices[real], np.diff(query_start_loc)[real]
+    old, new = columns[req_indices], (num_computed[req_indices] + num_rows - 1) // MAMBA_BLOCK_SIZE
+    previous_columns[req_indices], columns[req_indices] = old, new
+    skips[req_indices] = np.maximum(num_accepted[req_indices] - 1, 0)
+    num_accepted[req_indices[(old >= 0) & (old != new)]] = 1
 
 
 @replaces("gpu.model_states.mamba_hybrid._scatter_num_accepted_kernel")
-def record_num_accepted(grid: Any, requests: Array, num_sampled: Array, out: Array) -> None:
-    real = requests >= 0
-    out[requests[real]] = np.maximum(num_sampled[real], 1)
+def record_num_accepted(grid: Any, req_indices: Array, num_sampled: Array, out: Array) -> None:
+    real = req_indices >= 0
+    out[req_indices[real]] = np.maximum(num_sampled[real], 1)

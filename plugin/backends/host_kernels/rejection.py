@@ -1,4 +1,4 @@
-"""The host's classic rejection rule. One twin stands in for its four kernels."""
+"""vLLM's classic rejection rule. One twin stands in for its four kernels."""
 
 from typing import Any
 
@@ -30,14 +30,14 @@ def _probabilities(logits: Tensor) -> Array:
 def _choose(
     logits: Tensor, draft: int, draft_logits: Tensor | None, seed: int, position: int, double: bool
 ) -> tuple[int, bool]:
-    """The token, and whether it is the draft. With no draft logits, the draft was certain."""
+    """The token, and whether it is the draft. A draft with no logits was greedy: q is 1."""
     scores = logits.float().numpy()
     if draft >= 0:
         p = _probabilities(logits)
         q = np.arange(len(p)) == draft if draft_logits is None else _probabilities(draft_logits)
         if p[draft] > _uniform(seed, position) * q[draft]:
             return draft, True
-        if (p > q).any():  # Otherwise they differ by rounding alone.
+        if (p > q).any():  # Otherwise p equals q but for rounding, so sample from p.
             with np.errstate(divide="ignore"):
                 scores = np.log(np.maximum(p - q, 0))
     return int((scores + noise(seed, position, len(scores), double)).argmax()), False
@@ -46,36 +46,36 @@ def _choose(
 @replaces("gpu.spec_decode.rejection_sampler_utils.rejection_sample")
 def rejection_sample(
     logits: Tensor,
-    kept: Any,
+    draft_logits: Any,
     inputs: Tensor,
     cu_num_logits: Tensor,
     positions: Tensor,
-    states: Tensor,
-    _row_states: Tensor,
+    req_indices: Tensor,
+    _row_req_indices: Tensor,
     _depths: Tensor,
     temperatures: Tensor,
     seeds: Tensor,
     num_drafts: int,
-    *_variants: Any,  # `cpu.limits` refuses these.
+    *_variants: Any,  # Other rules, which start-up refuses.
     use_fp64: bool = False,
     **_: Any,
 ) -> tuple[Tensor, Tensor]:
-    sampled = np.full((len(states), num_drafts + 1), -1)
-    for tokens, state, rows in zip(
-        sampled, states.tolist(), spans(cu_num_logits.numpy(), len(states)), strict=True
+    sampled = np.full((len(req_indices), num_drafts + 1), -1)
+    for tokens, req_index, rows in zip(
+        sampled, req_indices.tolist(), spans(cu_num_logits.numpy(), len(req_indices)), strict=True
     ):
-        temperature, seed = float(temperatures[state]), int(seeds[state])
+        temperature, seed = float(temperatures[req_index]), int(seeds[req_index])
         for depth, draft in enumerate([*inputs[rows].tolist()[1:], -1]):
             row = rows.start + depth
             if temperature == 0:
                 tokens[depth] = logits[row].argmax()
                 accepted = tokens[depth] == draft
             else:
-                draft_logits = None
-                if kept is not None and draft >= 0:
-                    draft_logits = kept.values[state, depth].float() / temperature
+                scaled = None
+                if draft_logits is not None and draft >= 0:
+                    scaled = draft_logits.values[req_index, depth].float() / temperature
                 tokens[depth], accepted = _choose(
-                    logits[row], draft, draft_logits, seed, int(positions[row]), use_fp64
+                    logits[row], draft, scaled, seed, int(positions[row]), use_fp64
                 )
             if not accepted:
                 break

@@ -1,4 +1,4 @@
-"""Gumbel-max sampling with the host's noise, so that a seed means the same on every device.
+"""Gumbel-max sampling with vLLM's noise, so that a seed means the same on every device.
 
 The noise for a token comes from MurmurHash3 (x86, 32 bits) of the seed, position and token id.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .twin import Array, replaces
 
-# The host's constants: what it adds to a drafter's positions, and its second hash's seed.
+# vLLM's constants: what it adds to a drafter's positions, and its second hash's seed.
 DRAFT_SALT = 1 << 30
 HIGH_WORD_DOMAIN = 0x9E3779B9
 
@@ -22,13 +22,13 @@ def _rotate(x: Array, by: int) -> Array:
 
 def _hash(domain: int, seed: int, position: int, vocab_size: int) -> Array:
     prefix = np.array([[word & 0xFFFFFFFF] for word in (seed, seed >> 32, position)], np.uint32)
-    state = np.array([domain], np.uint32)
+    digest = np.array([domain], np.uint32)
     for word in (*prefix, np.arange(vocab_size, dtype=np.uint32)):
-        state = _rotate(state ^ _rotate(word * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64
-    state ^= 16  # The length of the key in bytes.
-    state = (state ^ state >> 16) * 0x85EBCA6B
-    state = (state ^ state >> 13) * 0xC2B2AE35
-    return state ^ state >> 16
+        digest = _rotate(digest ^ _rotate(word * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64
+    digest ^= 16  # The length of the key in bytes.
+    digest = (digest ^ digest >> 16) * 0x85EBCA6B
+    digest = (digest ^ digest >> 13) * 0xC2B2AE35
+    return digest ^ digest >> 16
 
 
 def noise(seed: int, position: int, vocab_size: int, double: bool) -> Array:
@@ -59,7 +59,7 @@ def gumbel_sample(
     _logits_stride: int,
     bias: Tensor | None,
     _bias_stride: int,
-    states: Array,
+    req_indices: Array,
     seeds: Array,
     positions: Array,
     temperatures: Tensor,
@@ -69,18 +69,18 @@ def gumbel_sample(
     USE_FP64: bool,
     **_: Any,
 ) -> None:
-    """The original finds a winner in each block of the vocabulary. Here block 0 holds the row's."""
+    """vLLM's kernel gives a winner for each block of the vocabulary. Here block 0 has the row's."""
     if logits_cache is not None:
         raise NotImplementedError("Caching draft logits has no twin.")
     best = winning_scores.numpy()
     best[:] = -math.inf
-    for row, state in enumerate(states.tolist()):
+    for row, req_index in enumerate(req_indices.tolist()):
         scores = (logits[row] if bias is None else logits[row] + bias[row]).float().numpy()
-        if state >= 0 and (temperature := temperatures.numpy()[state]):
+        if req_index >= 0 and (temperature := temperatures.numpy()[req_index]):
             if APPLY_TEMPERATURE:
                 scores = scores / temperature
             position = int(positions[row]) + DRAFT_SALT * IS_DRAFTING
-            scores = scores + noise(int(seeds[state]), position, vocab_size, USE_FP64)
+            scores = scores + noise(int(seeds[req_index]), position, vocab_size, USE_FP64)
         winners[row, 0] = scores.argmax()
         best[row, 0] = scores[winners[row, 0]]
 

@@ -1,4 +1,4 @@
-"""The bookkeeping around verification, and the inputs of the host's own `draft_model` method."""
+"""The bookkeeping around verification, and the inputs of vLLM's own `draft_model` method."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def gather_draft_sampled(
     input_ids: Array,
     positions: Array,
     logits_indices: Array,
-    states: Array,
+    req_indices: Array,
     depths: Array,
     prefill_lens: Array,
     _num_logits: int,
@@ -23,7 +23,7 @@ def gather_draft_sampled(
 ) -> None:
     draft_positions[:] = positions[logits_indices]
     # The scheduler pads a prompt's last token with rows that nothing drafted.
-    padding = (depths > 0) & (draft_positions - depths < prefill_lens[states])
+    padding = (depths > 0) & (draft_positions - depths < prefill_lens[req_indices])
     drafts[:] = np.where(padding, -1, input_ids[logits_indices])
 
 
@@ -47,7 +47,7 @@ def prepare_draft_model_inputs(
     target_ids: Array,
     target_positions: Array,
     last_sampled: Array,
-    states: Array,
+    req_indices: Array,
     input_ids: Array,
     positions: Array,
     last_rows: Array,
@@ -66,7 +66,7 @@ def prepare_draft_model_inputs(
         query_start_loc[i], last_rows[i] = start, end - 1 - num_rejected[i]
         input_ids[start:end] = 0
         input_ids[start : last_rows[i]] = target_ids[rows.start : rows.stop - num_rejected[i]]
-        input_ids[last_rows[i]] = last_sampled[states[i], 0]
+        input_ids[last_rows[i]] = last_sampled[req_indices[i], 0]
         steps = target_positions[rows.start] + np.arange(end - start)
         positions[start:end] = np.minimum(steps, max_model_len - 1)
     seq_lens[:count] = np.minimum(target_seq_lens[:count] + 1, max_model_len)

@@ -23,7 +23,7 @@ def _last_match(text: Array, marker: Array, since: int, otherwise: int) -> int:
 @replaces("gpu.sample.thinking_budget._update_committed_marker_cache_kernel")
 def find_markers(
     grid: Any,
-    states: Array,
+    req_indices: Array,
     budgets: Array,
     all_token_ids: Array,
     _stride: int,
@@ -36,13 +36,13 @@ def find_markers(
     MAX_LEN: int,
     **_: Any,
 ) -> None:
-    for state in states[budgets[states] >= 0]:
-        text = all_token_ids[state, : total_lens[state]]
-        if scanned[state] > len(text):
-            scanned[state], last_starts[state], last_ends[state] = 0, -1, -1
+    for req_index in req_indices[budgets[req_indices] >= 0]:
+        text = all_token_ids[req_index, : total_lens[req_index]]
+        if scanned[req_index] > len(text):
+            scanned[req_index], last_starts[req_index], last_ends[req_index] = 0, -1, -1
         for found, marker in ((last_starts, start_marker), (last_ends, end_marker)):
-            found[state] = _last_match(text, marker, scanned[state], found[state])
-        scanned[state] = max(0, len(text) + 1 - MAX_LEN)
+            found[req_index] = _last_match(text, marker, scanned[req_index], found[req_index])
+        scanned[req_index] = max(0, len(text) + 1 - MAX_LEN)
 
 
 @replaces("gpu.sample.thinking_budget._thinking_budget_kernel")
@@ -50,7 +50,7 @@ def force_end(
     grid: Any,
     logits: Tensor,
     _stride: int,
-    states: Array,
+    req_indices: Array,
     budgets: Array,
     all_token_ids: Array,
     _tokens_stride: int,
@@ -64,12 +64,14 @@ def force_end(
     forced: Array,
     **_: Any,
 ) -> None:
-    for row in np.flatnonzero(budgets[states] >= 0).tolist():
-        state = states[row]
-        known = total_lens[state]
-        text = np.append(all_token_ids[state, :known], drafts_before(row, inputs, depths))
-        start = _last_match(text, start_marker, known + 1 - len(start_marker), last_starts[state])
-        end = _last_match(text, end_marker, known + 1 - len(end_marker), last_ends[state])
-        if start > end and len(text) - start - len(start_marker) >= budgets[state]:
+    for row in np.flatnonzero(budgets[req_indices] >= 0).tolist():
+        req_index = req_indices[row]
+        known = total_lens[req_index]
+        text = np.append(all_token_ids[req_index, :known], drafts_before(row, inputs, depths))
+        start = _last_match(
+            text, start_marker, known + 1 - len(start_marker), last_starts[req_index]
+        )
+        end = _last_match(text, end_marker, known + 1 - len(end_marker), last_ends[req_index])
+        if start > end and len(text) - start - len(start_marker) >= budgets[req_index]:
             begun = [n for n in range(1, len(forced)) if np.array_equal(text[-n:], forced[:n])]
             logits[row, forced[max(begun, default=0)]] = FORCED_LOGIT

@@ -60,9 +60,10 @@ class Decoder:
         batches: Sequence[PagedBatch],
         taps: Collection[int] = (),
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Returns the last layer's output, the residual, and their sum after `taps` layers.
+        """Returns the last layer's output, the residual, and the hidden states at `taps`.
 
-        `batches` has an entry a layer.
+        batches: one for each layer.
+        taps: the depths whose hidden states a drafter wants. 0 is the embeddings.
         """
         count, depth = len(embeddings), len(self.layers)
         arguments.require(len(batches) == depth, "each layer needs a batch")

@@ -116,7 +116,9 @@ def active() -> ctypes.CDLL:
 
 @functools.cache
 def num_streams() -> int:
-    """Zen 5 reads one straight line of memory faster than four. Zen 3 and Ice Lake do not."""
+    """How many runs of memory a product reads at once: 1 is faster on Zen 5, and 4 on Zen 3 and
+    Ice Lake.
+    """
     return 1 if "avx512_amd" in supported() else 4
 
 

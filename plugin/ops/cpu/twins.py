@@ -117,7 +117,7 @@ def verify(
     threshold: float,
     alpha: float,
 ) -> None:
-    """Only its argmax is slow in torch, and NumPy's has the same rules."""
+    """The reference, with NumPy's faster argmax, which treats ties and NaN as torch's does."""
     if samples is None:
         samples = torch.from_numpy(logits.float().numpy().argmax(axis=1))
     rows = logits, inputs, cu_num_logits, samples

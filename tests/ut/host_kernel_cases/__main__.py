@@ -29,7 +29,7 @@ class WithOwnArguments:
 assert isinstance(logits._num_nans_kernel, InterpretedFunction)
 logits.libdevice = SimpleNamespace(isnan=lambda x: x != x)  # The interpreter has no libdevice.
 rejection_sampler_utils.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x))
-topk_topp_sampler.HAS_TRITON = False  # The host's torch version defines top-k and top-p.
+topk_topp_sampler.HAS_TRITON = False  # vLLM's torch version defines top-k and top-p.
 mamba_utils._TEMPORAL_TILES = 1  # It takes as long over an idle tile as over a busy one.
 causal_conv1d._causal_conv1d_fwd_kernel = WithOwnArguments(causal_conv1d._causal_conv1d_fwd_kernel)
 torch.save({(name, seed): run(name, seed) for name in CASES for seed in SEEDS}, sys.argv[1])

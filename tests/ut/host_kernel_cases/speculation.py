@@ -1,4 +1,4 @@
-"""Verification, and the host's own drafters."""
+"""Verification, and vLLM's own drafters."""
 
 from types import SimpleNamespace
 
