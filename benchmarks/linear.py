@@ -19,6 +19,7 @@ from vllm_volley.ops import cpu
 from vllm_volley.ops.cpu.arguments import packed_shape
 from vllm_volley.ops.cpu.memory import allocate_together
 from vllm_volley.ops.cpu.packing import pack
+from vllm_volley.ops.weight_formats import INT8, ORIGINAL
 
 LAYER = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
 
@@ -46,11 +47,12 @@ def main() -> None:
 
     cpu.install()
     plain = [torch.randn(shape) for shape in LAYER] * args.layers
-    stored = torch.int8 if args.int8 else dtype
+    weight_format = INT8 if args.int8 else ORIGINAL
+    stored = weight_format.stored_as(dtype)
     shapes = [packed_shape(outputs, inputs, stored) for outputs, inputs in LAYER * args.layers]
     storage = allocate_together(shapes, stored)
     pairs = zip(plain, storage, strict=True)
-    packed = [pack(weight.to(dtype), into, int8=args.int8) for weight, into in pairs]
+    packed = [pack(weight.to(dtype), into, weight_format=weight_format) for weight, into in pairs]
     inputs = {width: torch.randn(max(counts), width) for _, width in LAYER}
     narrow = {width: x.to(dtype) for width, x in inputs.items()}
     out = torch.empty(max(counts), max(outputs for outputs, _ in LAYER), dtype=dtype)

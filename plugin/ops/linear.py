@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .registry import op
+from .weight_formats import format_of
 
 # These two are kSlots and kChunk in csrc/cpu/packed.h.
 SLOTS = 4
@@ -17,10 +18,13 @@ CHUNK = 128
 class Packed(NamedTuple):
     """A weight matrix in panels of outputs, padded with zeros.
 
-    weights: [streams, panels, depth, panel width, 1 or 2 inputs]. Inputs, or pairs of them, are
-        dealt to the streams in turn. In bfloat16 without pairs, each output of a panel's first
-        half sits beside its place in the second.
-    scales: [panels, chunks of 128 inputs, panel width] in float32 for int8, otherwise None.
+    A panel is as many outputs as the kernel sums in registers at once. A stream is one run of
+    memory: some CPUs read faster from several at once.
+
+    weights: [streams, panels, depth, panel width, 1 or 2 inputs], in a `WeightFormat`. Inputs, or
+        pairs of them, go to the streams in rotation. In bfloat16 without pairs, the panel's two
+        halves are interleaved, so that a shift and a mask widen them to float32.
+    scales: [panels, chunks of 128 inputs, panel width] float32 if the format is quantized.
     """
 
     weights: Tensor
@@ -28,12 +32,13 @@ class Packed(NamedTuple):
 
 
 def unpack(weights: Tensor, scales: Tensor | None) -> Tensor:
-    """The matrix, padding included, that a `Packed` stands for. int8 becomes float32."""
+    """The matrix, padding included, that a `Packed` stands for. Quantized, it is float32."""
     halves = 1 + (weights.dtype == torch.bfloat16 and weights.shape[-1] == 1)
     stored = weights.unflatten(3, (-1, halves))
     values = stored.permute(1, 4, 3, 2, 0, 5).flatten(3).flatten(0, 2)
-    if scales is None:
+    if not format_of(weights).is_quantized:
         return values
+    assert scales is not None
     return values * scales.mT.flatten(0, 1).repeat_interleave(CHUNK, dim=1)[:, : values.shape[1]]
 
 
@@ -50,10 +55,10 @@ def linear(
 ) -> None:
     """out[rows, outputs] = x[rows, inputs] @ W.T + bias[outputs], summed in float32.
 
-    With int8 weights, each chunk of a row of x is first rounded to 16 bits.
+    With quantized weights, each chunk of a row of x is first rounded to 16 bits.
     """
     matrix = unpack(weights, scales)[: out.shape[1], : x.shape[1]]
-    if scales is not None:
+    if format_of(weights).is_quantized:
         x = _round_to_16_bits(x)
     out.copy_(F.linear(x.float(), matrix.float(), None if bias is None else bias.float()))
 

@@ -10,6 +10,7 @@ import torch
 from vllm_volley import ops
 from vllm_volley.ops.cpu.packing import pack
 from vllm_volley.ops.registry import Op
+from vllm_volley.ops.weight_formats import FORMATS
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -32,13 +33,13 @@ def strided(dtype, rows, width):
     return randn(dtype, rows, width + 7)[:, 3 : 3 + width]
 
 
-def packed(dtype, outputs, inputs, int8=False):
+def packed(dtype, outputs, inputs, weight_format="original"):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
-    return pack(weight, int8=int8)
+    return pack(weight, weight_format=FORMATS[weight_format])
 
 
-def linear(dtype, int8, rows, inputs, outputs):
-    weights, scales = packed(dtype, outputs, inputs, int8)
+def linear(dtype, weight_format, rows, inputs, outputs):
+    weights, scales = packed(dtype, outputs, inputs, weight_format)
     return {
         "out": randn(dtype, rows, outputs),
         "x": strided(dtype, rows, inputs),
@@ -154,8 +155,8 @@ def check_overflow(attend, dtype, kv_heads, window, part):
 LINEAR_SHAPES = [(rows, 200, 130) for rows in (1, 2, 3, 4, 5, 6, 7, 13, 32, 49, 101)]
 SETTINGS = {
     linear: [
-        (int8, *shape)
-        for int8 in (False, True)
+        (weight_format, *shape)
+        for weight_format in FORMATS
         for shape in [*LINEAR_SHAPES, (0, 8, 8), (1, 1, 1), (6, 2048, 1024), (2, 128, 64)]
     ],
     grouped_linear: [

@@ -10,7 +10,7 @@ from vllm_volley.ops.cpu import library
 
 F32 = torch.float32
 VALID = {
-    ops.linear: lambda: op_cases.linear(F32, True, 3, 200, 130),
+    ops.linear: lambda: op_cases.linear(F32, "int8", 3, 200, 130),
     ops.rms_norm: lambda: op_cases.rms_norm(F32, 3, 8, True),
     ops.rotary: lambda: op_cases.rotary(F32, 3, 2, 8, 8),
     ops.write_kv: lambda: op_cases.write_kv(F32, 3, 2, 8, 16),
@@ -24,7 +24,8 @@ VALID = {
         (ops.linear, "x", lambda x: x[:, :100], "weights must be"),
         (ops.linear, "x", lambda x: x.T.contiguous().T, "contiguous rows"),
         (ops.linear, "out", lambda out: out[:2], "out must be"),
-        (ops.linear, "scales", lambda _: None, "weights must be"),
+        (ops.linear, "scales", lambda _: None, "int8 weights need scales"),
+        (ops.linear, "weights", lambda weights: weights.float(), "original weights take no scales"),
         (ops.linear, "bias", lambda bias: bias.half(), "bias must be"),
         (ops.rms_norm, "x", lambda x: x.double(), "float32, bfloat16 or float16"),
         (ops.rotary, "positions", lambda positions: positions + 50, "outside the rotary table"),

@@ -8,9 +8,9 @@ from vllm_volley.ops.cpu.decoder import Decoder, Layer, PagedBatch, Projection
 WIDTH, INNER, HEAD_SIZE, QUERY, KV = 72, 100, 24, 96, 48
 
 
-def make_layer(dtype, int8, window):
+def make_layer(dtype, weight_format, window):
     def projection(outputs, inputs):
-        weights = op_cases.packed(dtype, outputs, inputs, int8)
+        weights = op_cases.packed(dtype, outputs, inputs, weight_format)
         return Projection(weights, op_cases.randn(dtype, outputs), outputs)
 
     return Layer(
@@ -50,11 +50,11 @@ def run_op_by_op(layer, hidden, residual, positions, batch):
     return project(layer.down, apply(ops.silu_and_mul, INNER, project(layer.gate_up, normed)))
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("weight_format", op_cases.FORMATS)
 @pytest.mark.parametrize("dtype", op_cases.FLOATS)
-def test_fused_decoder_gives_the_bits_of_its_ops(dtype, int8, instruction_set):
+def test_fused_decoder_gives_the_bits_of_its_ops(dtype, weight_format, instruction_set):
     torch.manual_seed(0)
-    layers = [make_layer(dtype, int8, window) for window in (0, 5)]
+    layers = [make_layer(dtype, weight_format, window) for window in (0, 5)]
     positions = torch.tensor([*range(20), 30])
     request = torch.tensor([0] * 20 + [1])
     starts, lengths = torch.tensor([0, 20, 21]).int(), torch.tensor([20, 31]).int()

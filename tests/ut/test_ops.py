@@ -7,6 +7,7 @@ from vllm_volley import ops
 from vllm_volley.ops.cpu import library
 from vllm_volley.ops.cpu.packing import pack
 from vllm_volley.ops.linear import unpack
+from vllm_volley.ops.weight_formats import FORMATS, INT8
 
 GUARD = 256
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
@@ -62,15 +63,15 @@ def test_packing_keeps_every_weight(dtype, instruction_set):
     assert torch.equal(restored, F.pad(weight, (0, 5, 0, len(restored) - 130)))
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("weight_format", FORMATS)
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_one_stream_and_four_give_the_same_bits(dtype, int8, instruction_set, monkeypatch):
+def test_one_stream_and_four_give_the_same_bits(dtype, weight_format, instruction_set, monkeypatch):
     torch.manual_seed(0)
     weight, x = op_cases.randn(dtype, 130, 1203), op_cases.randn(dtype, 13, 1203)
     outs, matrices = torch.empty(2, 13, 130, dtype=dtype), []
     for out, streams in zip(outs, (1, 4), strict=True):
         monkeypatch.setattr(library, "num_streams", lambda streams=streams: streams)
-        packed = pack(weight, int8=int8)
+        packed = pack(weight, weight_format=FORMATS[weight_format])
         assert len(packed.weights) == streams
         ops.linear(out, x, *packed, None)
         matrices.append(unpack(*packed))
@@ -93,7 +94,7 @@ def test_bfloat16_products_are_summed_in_float32(instruction_set):
 def test_rounding_to_integers_does_not_hide_a_fault(place, fault, instruction_set):
     x, weight, out = torch.ones(2, 300), torch.ones(2, 300), torch.empty(2, 2)
     (x if place == "input" else weight)[1, 200] = fault
-    ops.linear(out, x, *pack(weight, int8=True), None)
+    ops.linear(out, x, *pack(weight, weight_format=INT8), None)
     spoiled = out.isnan() if place == "input" else out.isnan().T
     assert spoiled.tolist() == [[False, False], [True, True]]
 
@@ -102,7 +103,7 @@ def test_an_int8_outlier_blurs_only_its_own_chunk(instruction_set):
     torch.manual_seed(0)
     weight = torch.rand(70, 301) * 2 - 1
     weight[5, 0], weight[6] = 1000, 0
-    error = unpack(*pack(weight, int8=True))[:70, :301] - weight
+    error = unpack(*pack(weight, weight_format=INT8))[:70, :301] - weight
     assert error[5, :128].abs().max() <= 1000 / 254
     error[5, :128] = 0
     assert error.abs().max() <= 1.001 / 254

@@ -20,9 +20,9 @@ def _seeded_with_threads_restored():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_linear_row_does_not_depend_on_the_other_rows_or_the_threads(dtype, int8):
-    whole = op_cases.linear(dtype, int8, 101, 700, 200)
+@pytest.mark.parametrize("weight_format", op_cases.FORMATS)
+def test_linear_row_does_not_depend_on_the_other_rows_or_the_threads(dtype, weight_format):
+    whole = op_cases.linear(dtype, weight_format, 101, 700, 200)
     ops.linear(**whole)
     for count in [*range(1, 34), 60]:
         torch.set_num_threads(1 + count % 3)

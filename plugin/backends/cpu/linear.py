@@ -18,6 +18,7 @@ from ...ops.cpu.arguments import packed_shape
 from ...ops.cpu.memory import allocate_together
 from ...ops.cpu.packing import pack
 from ...ops.linear import Packed
+from ...ops.weight_formats import ORIGINAL, WeightFormat
 from .parameters import PackedParameter, packed_parameters
 
 
@@ -78,7 +79,9 @@ def _pack_latent(layer: MLAAttention) -> None:
     PackedParameter(layer.kv_b_proj, "weight", matrices, lambda it: itertools.chain(*halves(it)))
 
 
-def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> None:
+def pack_model(
+    model: nn.Module, config: ModelConfig, weight_format: WeightFormat = ORIGINAL
+) -> None:
     """Frees each matrix as it is packed, so the model is never in memory twice."""
     embeddings = set()
     for layer in model.modules():
@@ -91,10 +94,10 @@ def pack_model(model: nn.Module, config: ModelConfig, *, int8: bool = False) -> 
     # Leave out convolutions, and what is packed already, such as a head shared with the target.
     layers = [it for it in layers if it.weight.ndim == 2 and not packed_parameters(it)]
     layers = [layer for layer in layers if layer.weight.dtype == config.dtype]
-    stored = torch.int8 if int8 else config.dtype
+    stored = weight_format.stored_as(config.dtype)
     shapes = [packed_shape(len(it.weight), it.weight.shape[1], stored) for it in layers]
     storage = allocate_together(shapes, stored)
     for layer, into in zip(layers, storage, strict=True):
-        packed = pack(layer.weight.data, into, int8=int8)
+        packed = pack(layer.weight.data, into, weight_format=weight_format)
         layer.quant_method = PackedLinearMethod(packed, len(layer.weight))
         PackedParameter(layer, "weight", [packed], lambda it: [it], keep=layer.weight in embeddings)

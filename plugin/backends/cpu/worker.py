@@ -9,6 +9,7 @@ from vllm.distributed import get_tp_group
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 
 from ...ops import cpu
+from ...ops.weight_formats import FORMATS
 from ...runtime import logger
 from ...spec_decode import in_use
 from ...spec_decode.options import Options
@@ -38,8 +39,8 @@ class CpuWorker(BaseWorker, SavingWorker):
         pack_model(self.get_model(), self.model_config)
         if (drafter := self.get_draft_model()) is not None:
             spec = self.speculative_config
-            int8 = in_use(self.vllm_config) and Options.of(spec).draft_weights == "int8"
-            pack_model(drafter, spec.draft_model_config, int8=int8)
+            name = Options.of(spec).draft_weights if in_use(self.vllm_config) else "original"
+            pack_model(drafter, spec.draft_model_config, FORMATS[name])
         kernels = f"{cpu.library.chosen()} kernels on {torch.get_num_threads()} threads"
         announce(self.vllm_config, "CPU", kernels)
 

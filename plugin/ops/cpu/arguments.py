@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..linear import CHUNK, SLOTS
+from ..weight_formats import format_of
 from . import library
 from .library import DTYPES, Batch, Cache, Linear, Rows, active
 
@@ -40,7 +41,7 @@ def rows(name: str, tensor: Tensor, dtype: torch.dtype, count: int, width: int) 
 
 
 def packed_shape(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[int, int, int, int, int]:
-    """It depends on the CPU and the instruction set."""
+    """The shape of `Packed.weights`, which depends on the CPU and the instruction set."""
     require(dtype in DTYPES, "use float32, bfloat16 or float16")
     width, together = active().volley_panel_width(), active().volley_inputs_together(DTYPES[dtype])
     streams, padded = library.num_streams(), inputs + -inputs % (2 * SLOTS)
@@ -55,7 +56,11 @@ def linear(
     inputs: int,
     outputs: int,
 ) -> Linear:
-    stored = dtype if scales is None else torch.int8
+    weight_format = format_of(weights)
+    if weight_format.is_quantized == (scales is None):
+        takes = "need" if weight_format.is_quantized else "take no"
+        require(False, f"{weight_format.name} weights {takes} scales")
+    stored = weight_format.stored_as(dtype)
     streams, panels, _, width, _ = shape = packed_shape(outputs, inputs, stored)
     chunks = -(-inputs // CHUNK)
     return Linear(
