@@ -1,0 +1,49 @@
+"""The C++ kernels' own tests again, cross-compiled for aarch64 and run under qemu-user."""
+
+import platform
+import re
+import runpy
+import shutil
+import subprocess
+from unittest import mock
+
+import pytest
+
+from tests.kernels import builds
+from vllm_volley.ops.cpu import library
+
+COMPILER = "aarch64-linux-gnu-g++"
+KERNEL_TESTS = ["ops", "same_bits", "decoder", "memcpy", "cpu_library"]
+# These are about the loader, torch or the reference, or need more memory than the two sides share.
+LEFT_OUT = ["compile", "best_instruction", "missing_kernels", "gibibytes", "avx"]
+
+pytestmark = [
+    pytest.mark.skipif(platform.machine() == "aarch64", reason="tests/ut runs them natively"),
+    pytest.mark.skipif(
+        not (shutil.which(COMPILER) and shutil.which("qemu-aarch64")),
+        reason="install g++-aarch64-linux-gnu and qemu-user",
+    ),
+]
+
+
+def build(folder):
+    """With the sources and flags that setup.py would use on an Arm machine."""
+    with mock.patch("platform.machine", return_value="aarch64"), mock.patch("setuptools.setup"):
+        (kernels,) = runpy.run_path("setup.py")["cpu_libraries"]()
+    flags = [*kernels.extra_compile_args, *kernels.extra_link_args, "-shared", "-fPIC"]
+    subprocess.run([COMPILER, *flags, *kernels.sources, "-o", folder / "kernels.so"], check=True)
+    server = "tests/kernels/emulation/call_server.cpp"
+    subprocess.run([COMPILER, server, "-ldl", "-o", folder / "server"], check=True)
+
+
+def test_every_kernel_case_passes_on_aarch64(tmp_path, monkeypatch):
+    monkeypatch.chdir(builds.ROOT)
+    build(tmp_path)
+    arguments = [f"tests/ut/test_{name}.py" for name in KERNEL_TESTS]
+    arguments += ["-q", "-p", "no:cacheprovider", "-p", "tests.kernels.on_arm"]
+    arguments += ["-k", f"not ({' or '.join(LEFT_OUT)})"]
+    code = f"import sys, pytest; sys.exit(pytest.main({arguments}))"
+    result = builds.python(code, ARM_BUILD=str(tmp_path))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "skipped" not in result.stdout
+    assert set(re.search("ran on Arm: (.*)", result.stdout)[1].split()) == set(library._SIGNATURES)
