@@ -23,4 +23,7 @@ jobs:
           python-version: "3.11"
       - name: Make room for vLLM's CUDA libraries and the test models
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - name: Install what runs the Arm kernels
+        if: matrix.goal == 'test'
+        run: sudo apt-get update && sudo apt-get install --yes g++-aarch64-linux-gnu qemu-user
       - run: make ${{ matrix.goal }}

@@ -109,3 +109,7 @@ def _forget_earlier_memory():
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"ran on Arm: {' '.join(sorted(emulator.called))}")
+
+
+def pytest_unconfigure():
+    emulator.process.communicate()

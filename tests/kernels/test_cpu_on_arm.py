@@ -14,7 +14,7 @@ from vllm_volley.ops.cpu import library
 
 COMPILER = "aarch64-linux-gnu-g++"
 KERNEL_TESTS = ["ops", "same_bits", "decoder", "memcpy", "cpu_library"]
-# These are about the loader, torch or the reference, or need more memory than the two sides share.
+# These are about torch.compile, this machine or x86, or need more memory than the two sides share.
 LEFT_OUT = ["compile", "best_instruction", "missing_kernels", "gibibytes", "avx"]
 
 pytestmark = [
