@@ -19,7 +19,7 @@ from ..spec_decode import vocabulary
 from . import answers, checkpoint, examples, training
 from .examples import Example
 from .job import Job
-from .student import Student
+from .student import Student, heeds_attention_mask
 
 # For a model whose config states no limit.
 DEFAULT_CONTEXT_LEN = 4096
@@ -38,7 +38,7 @@ def run(job: Job, data: Contents, start_target: answers.StartTarget) -> None:
     if left_out := len(open_prompts) - len(prompts):
         print(f"Leaving out {left_out} prompts that fill the {target_context_len} positions.")
     examples.check_enough([*prompts.values(), *(example.prompt for example in given)])
-    checkpoint_bytes = _check_drafter(job.draft)
+    checkpoint_bytes = _check_drafter(job.draft, draft)
 
     with job.claimed(data):
         _check_room(job, checkpoint_bytes)
@@ -95,8 +95,10 @@ def _context_len(config: Any) -> int:
     return getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT_LEN
 
 
-def _check_drafter(draft: str) -> int:
-    """Loads it once before answers are collected for it. Returns the size of its weights."""
+def _check_drafter(draft: str, config: Any) -> int:
+    """Tries it once before answers are collected for it. Returns the size of its weights."""
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"The drafter {draft} is quantized. Adapt the model that it came from.")
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # Its report of faults is given in one line below.
     try:
@@ -112,7 +114,13 @@ def _check_drafter(draft: str) -> int:
             f"In the drafter {draft}, {len(faulty)} weights are missing or of the wrong shape, "
             f"such as {faulty[0]}. Download it again, or correct its config.json."
         )
-    return sum(weight.nbytes for weight in model.parameters())
+    size = sum(weight.nbytes for weight in model.parameters())
+    if not heeds_attention_mask(model.float()):
+        raise ValueError(
+            f"The drafter {draft} does not follow the attention mask that training needs. Choose "
+            "one without recurrent layers or ALiBi."
+        )
+    return size
 
 
 def _check_room(job: Job, needed: int) -> None:

@@ -17,6 +17,8 @@ RANK = 16
 # How much of a mask's label is the prediction of the real row at its position. That row has seen
 # the text that the mask has not, and a whole distribution teaches more than one token does.
 SOFT_SHARE = 0.5
+# The attention bias of a hidden token. It stays finite under bfloat16 autocast.
+HIDDEN = torch.finfo(torch.bfloat16).min
 
 
 class Student(nn.Module):
@@ -52,7 +54,7 @@ class Student(nn.Module):
         rows = lay_out(example, self.num_drafts, self.mask_token, rng)
         rows = Rows(*(field.to(self.mask.device) for field in rows))
         self.model.get_input_embeddings().weight.data[self.mask_token] = self.mask.data
-        bias = torch.where(rows.visible(), 0.0, torch.finfo(torch.bfloat16).min)
+        bias = torch.where(rows.visible(), 0.0, HIDDEN)
         first = len(example.prompt) - 1
         output = self.model(
             input_ids=rows.tokens[None],
@@ -91,3 +93,18 @@ class Student(nn.Module):
                     depth += 1
                 anchor, num_steps = anchor + depth + 1, num_steps + 1
         return [count / num_steps for count in accepted]
+
+
+@torch.no_grad()
+def heeds_attention_mask(model: Any) -> bool:
+    """Whether a token that the mask hides has no effect. Training packs many passes into one."""
+    only_itself = torch.where(torch.eye(2, dtype=torch.bool), 0.0, HIDDEN)[None, None]
+    inputs = {"attention_mask": only_itself, "position_ids": torch.arange(2)[None]}
+    try:
+        one, other = (
+            model(torch.tensor([[first, 3]]), use_cache=False, **inputs).logits[0, 1]
+            for first in (1, 2)
+        )
+    except (RuntimeError, ValueError):  # It takes only a padding mask.
+        return False
+    return torch.allclose(one, other, atol=1e-3)

@@ -48,7 +48,7 @@ def parse(flags: Sequence[str], refused: dict[str, str] = REFUSED) -> dict[str, 
 
     class Parser(FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:
-            raise ValueError(f"{message}. `vllm serve --help=all` lists the engine's flags.")
+            raise ValueError(f"{message}. The engine's flags apply here, but not the server's.")
 
     parser = EngineArgs.add_cli_args(Parser(allow_abbrev=False))
     given, defaults = vars(parser.parse_args(list(flags))), vars(parser.parse_args([]))

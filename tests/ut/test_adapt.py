@@ -191,6 +191,20 @@ def test_a_damaged_drafter_is_refused_first_and_another_is_then_taken(damage, me
     assert adapt("model") == 0
 
 
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "mamba"}, "does not follow the attention mask"),
+        ({"model_type": "lfm2", "full_attn_idxs": [1]}, "does not follow the attention mask"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "is quantized"),
+    ],
+)
+def test_a_drafter_that_cannot_be_trained_is_refused_first(config, message, adapt):
+    assert adapt(add_tokenizer(make_tiny("other", **config))) == 1
+    assert message in adapt.err
+    assert not adapt.requests
+
+
 def test_a_drafter_that_lacks_a_shard_is_refused(adapt):
     index = {"weight_map": {"a": "model.safetensors", "b": "second.safetensors"}}
     folder = Path(shutil.copytree("model", "broken"))
