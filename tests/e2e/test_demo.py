@@ -12,4 +12,4 @@ def test_demo_streams_three_answers_and_compares_them(pytestconfig, shipped_draf
     assert output.count("Paris") >= 3
     assert re.search(r"^Plain +[\d.]+ +1\.00x +1\.00 +yes *$", output, re.M)
     for name in ("Sequential", "Parallel"):
-        assert re.search(rf"^{name} +[\d.]+ +[\d.]+x +[\d.]+ +yes +(\d+% ?){{5}}$", output, re.M)
+        assert re.search(rf"^{name} +[\d.]+ +[\d.]+x +[\d.]+ +yes +(\d+% ?){{5}} *$", output, re.M)
