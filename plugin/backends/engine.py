@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 from typing import TYPE_CHECKING, Any
 
 from .. import spec_decode
+from ..runtime import logger
 from ..spec_decode.traits import DeviceTraits
 
 if TYPE_CHECKING:
@@ -13,11 +13,6 @@ if TYPE_CHECKING:
 
 TRAITS = DeviceTraits(has_volley_engine=True)
 SCHEDULERS = f"{spec_decode.__name__}.scheduler"
-
-# The host warns of any scheduler but its own, in case the user chose it by mistake.
-logging.getLogger("vllm.config.scheduler").addFilter(
-    lambda record: SCHEDULERS not in record.getMessage()
-)
 
 
 def install_scheduler(config: VllmConfig) -> None:
@@ -30,7 +25,32 @@ def install_scheduler(config: VllmConfig) -> None:
     settings.scheduler_cls = f"{SCHEDULERS}.{'Async' if settings.async_scheduling else ''}Scheduler"
 
 
+def make_room_for_drafts(config: VllmConfig) -> None:
+    """Checks the size of a step before vLLM does, whose refusal gives no value that would work."""
+    settings, spec = config.scheduler_config, config.speculative_config
+    size, num_drafts = settings.max_num_batched_tokens, spec.num_speculative_tokens
+    # The scheduler sets these aside in each request's share of a step, for the drafter's own rows.
+    drafter_rows = spec.max_num_new_slots_for_drafting
+    lookahead = config.num_lookahead_tokens
+    if size < (least := 1 + max(lookahead, num_drafts + drafter_rows)):
+        problem = (
+            f"A step of {size} tokens has no room to make and verify {num_drafts} drafts. Set "
+            f"--max-num-batched-tokens to {least} or more, or lower num_speculative_tokens."
+        )
+        if size <= lookahead:
+            raise ValueError(problem)
+        logger.warning(problem)
+    # Without chunked prefill, a prompt that does not fit in one step waits for ever, and so does a
+    # preempted request. vLLM sizes the step for the longest one, but not for the drafter's rows.
+    needed = config.model_config.max_model_len + drafter_rows
+    if not settings.enable_chunked_prefill and size < needed:
+        logger.info("Raising max_num_batched_tokens to %d, for a whole prompt and drafts.", needed)
+        settings.max_num_batched_tokens = needed
+
+
 def validate_request(params: Any) -> None:
-    from ..spec_decode.options import check_switch  # It imports the platform that is calling.
+    """Volley's own switch. vLLM's inner limits are in `request_limits`."""
+    # Imported late: `options` needs vLLM's platform, whose own import brings in this file.
+    from ..spec_decode.options import check_switch
 
     check_switch(params)

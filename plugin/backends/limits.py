@@ -1,31 +1,54 @@
-"""What no backend of Volley's own can run, refused at start-up with the fix."""
+"""What the CPU and Ascend backends refuse or ignore, said at start-up with the fix."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
+from vllm import envs
+
+from ..runtime import logger
+
 if TYPE_CHECKING:
+    from vllm import EngineArgs
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-# Whether it is in use, what it is, and the fix.
+# Something true if the feature is in use, the feature's name, and the fix.
 Limit = tuple[object, str, str]
 
 ANOTHER_MODEL = "Choose another text-only decoder model"
 
 
+@contextlib.contextmanager
+def about(model: ModelConfig) -> Iterator[None]:
+    """Makes an error raised inside it name the model, as the target or the drafter."""
+    name = f"{'drafter' if model.runner == 'draft' else 'target'} {model.model}"
+    try:
+        yield
+    except Exception as error:
+        # A refusal carries the name in its message, which is all that pydantic passes on.
+        if type(error) is ValueError:
+            error.args = (f"The {name} cannot run. {error}",)
+        else:
+            error.add_note(f"This concerns the {name}.")
+        raise
+
+
 def flags(config: object, *names: str) -> Iterator[Limit]:
+    """A limit for each named field of `config`, which its command-line flag sets."""
     for name in names:
         yield getattr(config, name), f"--{name.replace('_', '-')}", "Drop the flag"
 
 
 class Limits:
-    """A backend's subclass adds its own to `of_engine` and `of_model`."""
+    """Each `of_` method lists the limits on one subject. A backend's subclass adds its own."""
 
     backend: ClassVar[str]
-    # Those of vLLM's speculative methods whose kernels run on it.
+    # vLLM's own speculative methods that run on this backend.
     host_methods: ClassVar[tuple[str, ...]] = ("draft_model", "eagle3", "ngram", "ngram_gpu")
+    # The `model_type` of each state-space model that runs on it.
     recurrent_models: ClassVar[tuple[str, ...]] = ()
 
     def refuse(self, what: str, fix: str = ANOTHER_MODEL) -> NoReturn:
@@ -36,13 +59,46 @@ class Limits:
             if in_use:
                 self.refuse(what, fix)
 
+    def check(self, config: VllmConfig) -> None:
+        """Enforces what a config alone shows. Layers enforce the rest as they are built."""
+        self.enforce(self.of_engine(config))
+        drafter = config.speculative_config and config.speculative_config.draft_model_config
+        for model in filter(None, (config.model_config, drafter)):
+            with about(model):
+                self.enforce(self.of_model(model))
+
+    def warn_of_ignored(self, args: EngineArgs, config: VllmConfig) -> None:
+        for is_given, what, fix in self.of_ignored(args, config):
+            if is_given:
+                logger.warning("Volley's %s backend ignores %s. %s.", self.backend, what, fix)
+
+    def of_ignored(self, args: EngineArgs, config: VllmConfig) -> Iterator[Limit]:
+        """Settings that have no effect. `args` is what the user gave, and `config` the outcome."""
+        yield (
+            args.async_scheduling and not config.scheduler_config.async_scheduling,
+            "--async-scheduling",
+            "Drop the flag",
+        )
+        for name in ("mode", "cudagraph_mode"):
+            asked, used = (getattr(it.compilation_config, name) for it in (args, config))
+            yield (
+                asked not in (None, used) and not args.enforce_eager,
+                f"{name} in --compilation-config, and uses {used.name}",
+                "Remove it",
+            )
+        # -O2 is the default, and the lower levels only turn things off.
+        yield args.optimization_level > 2, "-O3", "Drop the flag"
+        for name in ("moe_backend", "linear_backend"):
+            yield getattr(args, name) != "auto", f"--{name.replace('_', '-')}", "Drop the flag"
+
     def of_engine(self, config: VllmConfig) -> Iterator[Limit]:
         yield from self.of_layout(config.parallel_config)
         yield config.lora_config, "LoRA", "Merge the adapter into the model, and drop --enable-lora"
         yield config.kv_transfer_config, "KV connectors", "Drop --kv-transfer-config"
+        # vLLM turns this flag into a KV connector only after the platform has seen the config.
+        yield from flags(config.cache_config, "kv_offloading_size")
         yield config.watermark_config, "watermarking", "Drop --watermark-config"
-        if config.model_config is not None:
-            yield from self.of_model(config.model_config)
+        yield envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it"
         if config.speculative_config is not None:
             yield from self.of_speculation(config.speculative_config)
 
@@ -77,7 +133,7 @@ class Limits:
             (model.is_multimodal_model, "multimodal"),
             (model.runner_type == "pooling", "pooling"),
         ):
-            yield in_use, f"{kind} models such as {model.model}", ANOTHER_MODEL
+            yield in_use, f"{kind} models", ANOTHER_MODEL
         yield model.quantization, f"{model.quantization} weights", "Use an unquantized checkpoint"
         yield from flags(
             model, "enable_prompt_embeds", "enable_trace_replay", "return_sampling_mask"
@@ -97,12 +153,10 @@ class Limits:
         ):
             value = getattr(spec, name)
             yield value != default, f"{name}={value!r}", "Remove it from the speculative config"
-        if spec.draft_model_config is not None:
-            yield from self.of_model(spec.draft_model_config)
 
     def of_attention(self, selected: Any, layer: AttentionSelectorConfig) -> Iterator[Limit]:
         yield (
-            # The host's own are for other devices. One that a plugin registered may be for this.
+            # vLLM's own backends are for other devices. One that a plugin registered may fit.
             selected is not None and not selected.is_overridden(),
             f"the attention backend {selected}",
             "Drop --attention-backend",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -13,9 +14,15 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
+# vLLM imports torch's extension builder, which warns when it finds nvcc but no GPU. That import
+# comes before any patch is applied.
+logging.getLogger("torch.utils.cpp_extension").addFilter(
+    lambda record: not record.getMessage().startswith("No CUDA runtime is found")
+)
+
 
 class BasePlatform(Platform):
-    # PlatformEnum.CPU would send the host to `_C` ops that its CUDA wheel lacks.
+    # PlatformEnum.CPU would make vLLM call its own CPU kernels, which its CUDA wheel lacks.
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
     speculator_traits = engine.TRAITS
@@ -26,7 +33,7 @@ class BasePlatform(Platform):
     attention: ClassVar[str]
     latent_attention: ClassVar[str]
     communicator: ClassVar[str]
-    # Unless the user has turned graphs off.
+    # The name of a `CUDAGraphMode`, used unless the user has turned graphs off.
     graph_mode: ClassVar[str] = "NONE"
 
     @classmethod
@@ -37,10 +44,12 @@ class BasePlatform(Platform):
         compilation.mode = CompilationMode.NONE
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode[cls.graph_mode]
+        if vllm_config.speculative_config is not None:
+            engine.make_room_for_drafts(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
-        cls.limits.enforce(cls.limits.of_engine(vllm_config))
+        cls.limits.check(vllm_config)
         if vllm_config.speculative_config is not None:
             engine.install_scheduler(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
@@ -74,8 +83,8 @@ class BasePlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The host's own kernels are for CUDA."""
+        """Imports nothing: vLLM's compiled kernels are for CUDA."""
 
     @classmethod
     def check_runner_kv_caches_multi_layer(cls) -> None:
-        """A target and its drafter may both have a layer 0."""
+        """Allows two KV caches with one layer number: a target and its drafter each have a 0."""

@@ -1,73 +1,139 @@
-"""Whether a target and a drafter fit each other, the layout and memory, from their configs."""
+"""Whether an engine would start with a target and a drafter. It follows the engine's own steps."""
 
-import math
+import traceback
 from argparse import Namespace
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 import pydantic
 import torch
 from vllm import EngineArgs
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
+from .. import runtime
 from ..backends.cpu import memory
-from ..spec_decode import formats
+from ..spec_decode import formats, weights
+from . import dry_run
 from .doctor import Finding
 
-# A model's config, its parallel config, and what knows the shapes of its weights.
-Part = tuple[Any, Any, formats.Format]
+WEIGHT_FILES = (".safetensors", ".bin", ".pt")
 
 
 def check(args: Namespace) -> Iterator[Finding]:
-    names = "tensor_parallel_size", "data_parallel_size", "max_model_len"
-    settings = {name: getattr(args, name) for name in names}
-    spec = {"method": "volley", "model": args.draft} if args.draft else None
     try:
-        config = EngineArgs(args.target, speculative_config=spec, **settings).create_engine_config()
-    except (ValueError, OSError, RuntimeError) as error:
-        problem = str(error)
-        if isinstance(error, pydantic.ValidationError):
-            problem = " ".join(part["msg"].removeprefix("Value error, ") for part in error.errors())
-        yield Finding("models", "config", " ".join(problem.split()), ok=False)
+        config = _configure(args)
+    except Exception as error:  # vLLM refuses with many types, assertions among them.
+        yield _failure("config", error)
         return
+    yield from _describe(config)
+    try:
+        runtime.start_worker()
+        with dry_run.first_worker(config):
+            yield from _in_a_worker(config)
+    except Exception as error:
+        yield _failure("layers", error)
 
+
+def _in_a_worker(config: VllmConfig) -> Iterator[Finding]:
+    target, spec = dry_run.build_target(config), config.speculative_config
+    models = [target, dry_run.build_drafter(config)] if spec else [target]
+    current_platform.update_block_size_for_backend(config)
+    layers = get_kv_cache_layer_configs(config).values()
+    cache_bytes = sum(layer.max_memory_usage_bytes(config) for layer in layers)
+    weight_bytes = sum(weight.nbytes for model in models for weight in model.parameters())
+    yield Finding("models", "layers", "the backend takes them all")
+
+    # Safetensors files are mapped, and a copy to the meta device reads nothing.
+    load = partial(get_model_loader(config.load_config).load_weights, target, config.model_config)
+    yield _weights("target", config.model_config, load)
+    if spec:
+        draft = spec.draft_model_config
+        load = partial(weights.check, formats.recognise(draft.hf_config), config)
+        yield _weights("drafter", draft, load)
+    yield _memory(config, weight_bytes, cache_bytes)
+
+
+def _configure(args: Namespace) -> VllmConfig:
+    names = "tensor_parallel_size", "data_parallel_size", "max_model_len"
+    return EngineArgs(
+        args.target,
+        speculative_config={"method": "volley", "model": args.draft} if args.draft else None,
+        safetensors_load_strategy="lazy",  # Otherwise files on a network drive are read whole.
+        **{name: getattr(args, name) for name in names},
+    ).create_engine_config()
+
+
+def _failure(name: str, error: Exception) -> Finding:
+    # A bare assertion says nothing but its own line.
+    problem = str(error) or f"Stopped at `{traceback.extract_tb(error.__traceback__)[-1].line}`."
+    if isinstance(error, pydantic.ValidationError):
+        problem = " ".join(part["msg"].removeprefix("Value error, ") for part in error.errors())
+    detail = " ".join(" ".join([problem, *getattr(error, "__notes__", ())]).split())
+    # A layer that computes with its weights cannot be built without them, yet it may run.
+    if isinstance(error, RuntimeError) and dry_run.NEEDS_DATA.search(problem):
+        return Finding("models", name, f"not checked: {detail}")
+    return Finding("models", name, detail, ok=False)
+
+
+def _describe(config: VllmConfig) -> Iterator[Finding]:
     target = config.model_config
     yield Finding("models", "target", f"{target.architecture}, {target.max_model_len} tokens")
-    parts: list[Part] = [(target, config.parallel_config, formats.LanguageModel(target.hf_config))]
     if spec := config.speculative_config:
-        draft, parallel = spec.draft_model_config, spec.draft_parallel_config
-        kind = formats.recognise(draft.hf_config)
-        layout = f"K up to {spec.num_speculative_tokens}, draft TP {parallel.tensor_parallel_size}"
+        kind = formats.recognise(spec.draft_model_config.hf_config)
+        ranks = spec.draft_parallel_config.tensor_parallel_size
+        layout = f"K up to {spec.num_speculative_tokens}, draft TP {ranks}"
         yield Finding("models", "drafter", f"{kind.name}, {layout}; its vocabulary fits")
-        parts.append((draft, parallel, kind))
-    yield _memory(config, parts)
 
 
-def _memory(config: Any, parts: list[Part]) -> Finding:
+def _weights(role: str, model: ModelConfig, load: Callable[[], None]) -> Finding:
+    """Checks the files that are in a local folder. It downloads none."""
+    name = f"{role}'s weights"
+    if not any(file.suffix in WEIGHT_FILES for file in Path(model.model).glob("*")):
+        return Finding("models", name, "not checked: they are not in a local folder")
+    try:
+        load()
+    except Exception as error:
+        return _failure(name, error)
+    return Finding("models", name, "fit its config")
+
+
+def _memory(config: VllmConfig, weight_bytes: int, cache_bytes: int) -> Finding:
     """The least that a worker needs: its weights, and a cache for one request of full length."""
-    weights = cache = 0
-    for model, parallel, kind in parts:
-        if model.quantization or not (shapes := kind.weight_shapes(())):
-            return Finding("models", "memory", f"not checked: the size of {model.model} is unknown")
-        shards = parallel.tensor_parallel_size
-        shards *= parallel.data_parallel_size if model.is_moe else 1
-        weights += sum(map(math.prod, shapes.values())) * model.dtype.itemsize // shards
-        if kind.needs.kv_cache:
-            heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
-            token = heads * model.get_head_size() * (1 if model.use_mla else 2)
-            cache += token * config.model_config.max_model_len * model.dtype.itemsize
-
     workers = config.parallel_config.world_size_across_dp
     if current_platform.device_type == "cpu":
-        free = memory.measure().share(workers).free
+        total, free = memory.measure().share(workers)
+        left = memory.Memory(total, free - weight_bytes)
+        room = memory.kv_cache_bytes(
+            left,
+            requested=None,
+            utilization=None,
+            in_use=0,
+            one_request=cache_bytes,
+            max_requests=1,
+        )
     elif workers > (count := current_platform.device_count()):
         detail = f"The layout needs {workers} devices, and {count} are visible."
         return Finding("models", "layout", detail, False, "Lower the parallel sizes")
     else:
-        free, _ = torch.accelerator.get_memory_info()
-    needs = f"{weights / memory.GIB:.1f} GiB of weights and {cache / memory.GIB:.1f} of cache"
-    detail = f"a worker needs about {needs}, and has {free / memory.GIB:.1f} free"
-    if weights + cache <= free:
+        free, total = torch.accelerator.get_memory_info()
+        budget = total * config.cache_config.resolved_gpu_memory_utilization
+        if budget > free:
+            detail = f"vLLM takes {_gib(budget)} of a device by default, and {_gib(free)} is free."
+            fix = "Free the device, or serve with a lower --gpu-memory-utilization"
+            return Finding("models", "memory", detail, False, fix)
+        room = int(budget) - weight_bytes
+
+    needs = f"{_gib(weight_bytes)} of weights and {_gib(cache_bytes)} of cache"
+    detail = f"a worker needs about {needs}, and has {_gib(free)} free"
+    if cache_bytes <= room:
         return Finding("models", "memory", detail)
-    fix = "Lower --max-model-len" if weights < free else "Choose a smaller model, or more devices"
+    fix = "Lower --max-model-len" if room > 0 else "Choose a smaller model, or more devices"
     return Finding("models", "memory", detail, False, fix)
+
+
+def _gib(size: float) -> str:
+    return f"{size / memory.GIB:.1f} GiB"

@@ -2,11 +2,19 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
-from tests.models import add_tokenizer, make_tiny
+import pytest
+import torch
+from vllm import EngineArgs
+
+from tests.e2e.drafting import KINDS
+from tests.e2e.engines import cpu_only, engine
+from tests.models import DEEPSEEK, add_tokenizer, make_tiny
 from vllm_volley import ops
 from vllm_volley.patch import ledger
 
@@ -34,6 +42,109 @@ def test_a_sound_install_and_pair_pass_every_check_with_no_weights_there(tmp_pat
     }
     assert found["patches", "draft_block_size"] == "applied"
     assert found["models", "drafter"].startswith("PARD")
+    assert found["models", "target's weights"].startswith("not checked")
+
+
+def findings(target, draft=None, tensor_parallel_size=1, data_parallel_size=1):
+    from vllm_volley.cli import fit  # It imports vLLM's runner, which must follow the stand-ins.
+
+    sizes = {"tensor_parallel_size": tensor_parallel_size, "data_parallel_size": data_parallel_size}
+    return list(fit.check(Namespace(target=target, draft=draft, max_model_len=None, **sizes)))
+
+
+def failures(*arguments, **sizes):
+    return [finding.detail for finding in findings(*arguments, **sizes) if not finding.ok]
+
+
+def make(folder, **config):
+    return add_tokenizer(make_tiny(folder, **config))
+
+
+GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("role", "config", "what"),
+    [
+        ("target", GPT_OSS, "attention sinks"),
+        ("drafter", GPT_OSS, "attention sinks"),
+        ("target", {"model_type": "bloom"}, "ALiBi attention"),
+        ("target", {"model_type": "llama4_text", "intermediate_size_mlp": 64}, "experts with"),
+    ],
+)
+def test_a_layer_that_the_engine_refuses_fails_in_the_same_words(
+    role, config, what, tmp_path, capfd
+):
+    paths = {"target": make(tmp_path / "target"), "drafter": None}
+    paths[role] = make(tmp_path / "odd", **config)
+    (problem,) = failures(*paths.values())
+    assert problem.startswith(f"The {role} {paths[role]} cannot run.")
+    assert f"does not support {what}" in problem
+    spec = {"method": "volley", "model": paths["drafter"]}
+    with pytest.raises(RuntimeError), engine(paths["target"], speculative_config=spec):
+        pass
+    assert problem in "".join(capfd.readouterr())
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [*(({}, kind) for kind in KINDS), (DEEPSEEK, "sequential"), ({"model_type": "qwen2"}, "pard")],
+)
+def test_what_the_engine_runs_passes_with_nothing_left_unchecked(config, kind, tmp_path):
+    target = make(tmp_path / "target", **config)
+    drafter = KINDS[kind](tmp_path / "drafter", target).path
+    for size in (1, 2):
+        found = findings(target, drafter, size, size)
+        assert [it for it in found if not it.ok or "not checked" in it.detail] == []
+        assert found[-1].name == "memory"
+
+
+@cpu_only
+def test_a_target_that_cannot_be_split_as_asked_fails(tmp_path):
+    target = make(tmp_path, intermediate_size=135)
+    assert not failures(target)
+    assert re.search("tp_size.*the target", *failures(target, tensor_parallel_size=2))
+
+
+@cpu_only
+@pytest.mark.parametrize("role", ["target", "drafter"])
+@pytest.mark.parametrize("fault", ["cut short", "another model's"])
+def test_weights_that_would_not_load_fail(role, fault, tmp_path):
+    paths = [make(tmp_path / name) for name in ("target", "drafter")]
+    file = tmp_path / role / "model.safetensors"
+    other = Path(make(tmp_path / "other", hidden_size=48), file.name)
+    file.write_bytes(file.read_bytes()[:-100] if fault == "cut short" else other.read_bytes())
+    assert [it.name for it in findings(*paths) if not it.ok] == [f"{role}'s weights"]
+
+
+@cpu_only
+def test_a_layer_that_reads_its_weights_as_it_is_built_is_reported_as_unchecked(
+    tmp_path, monkeypatch
+):
+    from vllm.model_executor.models import llama
+
+    monkeypatch.setattr(llama.LlamaMLP, "__init__", lambda *_, **__: torch.ones(1).item())
+    last = findings(make(tmp_path))[-1]
+    assert (last.name, last.ok, last.detail[:12]) == ("layers", True, "not checked:")
+
+
+@cpu_only
+def test_an_accelerator_needs_the_share_of_its_memory_that_vllm_takes(tmp_path, monkeypatch):
+    from vllm_volley.cli import fit
+
+    config = EngineArgs(make(tmp_path)).create_engine_config()
+    monkeypatch.setattr(fit, "current_platform", Namespace(device_type="", device_count=lambda: 1))
+
+    def fix(free, weights, cache):
+        monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda: (free, 100))
+        return fit._memory(config, weights, cache).fix
+
+    assert fix(99, 40, 40) == ""
+    assert "--gpu-memory-utilization" in fix(85, 40, 40)
+    assert "--max-model-len" in fix(99, 40, 58)
+    assert "smaller model" in fix(99, 98, 1)
 
 
 def test_a_torch_that_ends_its_process_is_reported_without_the_secret_it_prints(tmp_path):

@@ -39,8 +39,8 @@ class CpuPlatform(BasePlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        # The host's stand-ins for CUDA streams and events must be in place before its runner is
-        # imported, and this is the first hook that runs in workers alone.
+        # Importing this replaces CUDA's streams and events with stand-ins. That must happen before
+        # vLLM's runner is imported, and this is the first hook that runs only in workers.
         import vllm.v1.worker.cpu.shm  # noqa: F401
 
         from .. import host_kernels

@@ -1,4 +1,4 @@
-"""The platform that vLLM sees. An engine without the volley method gets the host's behaviour."""
+"""The platform that vLLM sees. An engine without the volley method is configured as vLLM would."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ WORKER = f"{__package__}.worker.CudaWorker"
 
 class CudaPlatform(cuda.CudaPlatform):
     speculator_traits = engine.TRAITS
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        super().apply_config_platform_defaults(vllm_config)
+        if spec_decode.in_use(vllm_config):
+            engine.make_room_for_drafts(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:

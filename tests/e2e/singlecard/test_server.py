@@ -10,17 +10,25 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from benchmarks.server import VLLM, metric
+from benchmarks.server import VLLM, local_address, metric, wait_for
 from tests.e2e.engines import cpu_only, volley
-from tests.e2e.server import server
+from tests.e2e.server import launched
 from tests.models import SMOLLM
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Describe it."}]
 
 
 @pytest.fixture(scope="module")
-def url():
-    with server(SMOLLM, volley(SMOLLM, 5)) as url:
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("server") / "log"
+
+
+@pytest.fixture(scope="module")
+def url(log):
+    url, address = local_address()
+    logged = ("bash", "-c", 'exec "$@" > >(tee "$0") 2>&1', log)
+    with launched(SMOLLM, volley(SMOLLM, 5), *address, prefix=logged) as process:
+        wait_for(url, process)
         yield url
 
 
@@ -45,6 +53,16 @@ def test_a_client_streams_an_answer_made_with_speculation(chat, url):
     assert "".join(pieces) == text_of(chat())
     assert metric(url, "spec_decode_num_accepted_tokens_total") > 0
     assert metric(url, "volley_num_drafts") == 5
+
+
+@cpu_only
+def test_the_start_up_log_warns_only_of_what_the_user_can_change(url, log):
+    start_up, ready, _ = log.read_text().partition("Application startup complete")
+    assert ready
+    warnings = re.findall(r".*(?:WARNING|ERROR|Warning|\bW\d{4} |No CUDA runtime).*", start_up)
+    # These depend on the machine, and give their fix.
+    assert [line for line in warnings if not re.search("ulimit -n|HF_TOKEN", line)] == []
+    assert "Drafter: Using max model len" in start_up
 
 
 def test_a_request_can_turn_drafting_off_for_itself(chat, url):
@@ -102,6 +120,26 @@ def test_a_bad_request_is_refused_and_the_server_carries_on(settings, chat):
     with pytest.raises(openai.BadRequestError):
         chat(**settings)
     assert "Paris" in text_of(chat())
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "limit is 1024"),
+        ({"allowed_token_ids": list(range(1025))}, "limit is 1024"),
+        ({"stop_token_ids": list(range(100, 228)), "min_tokens": 1}, "at most 128"),
+        ({"n": 2, "temperature": 1, "seed": 2**63 - 1}, f"to {2**63 - 2} with n=2"),
+        ({"vllm_xargs": {"kv_transfer_params": "a"}}, "must be an object"),
+    ],
+    ids=["logit_bias", "allowed_token_ids", "stop_token_ids", "seed", "kv_transfer_params"],
+)
+def test_a_request_past_a_limit_of_the_worker_gets_a_400_and_the_one_beside_it_completes(
+    settings, limit, chat
+):
+    with chat(stream=True, max_tokens=12, extra_body={"ignore_eos": True}) as beside:
+        with pytest.raises(openai.BadRequestError, match=limit):
+            chat(extra_body=settings)
+        assert list(beside)[-1].choices[0].finish_reason == "length"
 
 
 @pytest.mark.parametrize(
