@@ -117,6 +117,7 @@ CHANGES_TO_VLLM = {
 NEW_FILE = """
 import vllm.envs
 from vllm.config import VllmConfig
+from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu_worker import Worker
 from .backends.host_kernels.twin import replaces
 
@@ -129,15 +130,18 @@ class Napping(Worker):
 
 @replaces("mamba_utils.precopy_mamba_align_fused_kernel")
 def twin(grid): ...
+
+OTHER = f"{mamba_utils.__name__}.postprocess_mamba_fused_kernel"
 """
 FROM_NEW_FILE = [
-    r"undeclared .*:Worker.sleep  overrides \(level=\) \(new.py:8\)",
+    r"undeclared .*:Worker.sleep  overrides \(level=\) \(new.py:9\)",
     r"misfit .*:Worker.sleep takes \(level=\), but its override takes \(depth\)",
     r"undeclared +vllm.envs:VLLM_ENGINE_READY_TIMEOUT_S  sets",
     r"undeclared .*:LoadConfig.pt_load_map_location  reads",
     r"undeclared .*:Worker._weight_checksum_prefix  calls",
     r"undeclared +\*._get_sleep_parameters  reads",
     r"undeclared .*mamba_utils:precopy_mamba_align_fused_kernel  replaces",
+    r"undeclared .*mamba_utils:postprocess_mamba_fused_kernel  replaces",
 ]
 
 

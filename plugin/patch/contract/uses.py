@@ -232,7 +232,7 @@ def _imported_as(scope: Definition | None, name: str) -> str | None:
 
 
 def _text(scope: Definition, node: ast.AST) -> str:
-    """A string's value, with the constants that an f-string names filled in."""
+    """A string's value, with an f-string's constants and module names filled in."""
     match node:
         case ast.Constant(value=str(text)):
             return text
@@ -241,4 +241,7 @@ def _text(scope: Definition, node: ast.AST) -> str:
         case ast.FormattedValue(value=ast.Name(id=name)):
             if (found := scope.look_up(name)) and found.parent is found.module:
                 return _text(found.module, found.node)
+        case ast.FormattedValue(value=ast.Attribute(value=module, attr="__name__")):
+            if (found := scope.evaluate(module)) and not found.parent:
+                return found.name
     return "?"
