@@ -48,11 +48,10 @@ lint: setup
 setup: $(VENV)/.installed
 
 ifeq ($(VOLLEY_BACKEND),ascend)
-# On the machine's own vLLM and CPU build of torch. The kernels need torch_npu in place to build.
+# On the machine's own stack, as docs/ascend-install.md sets it up.
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*)
 	$(PYTHON) -m venv --system-site-packages $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[ascend,dev]'
-	$(BIN)/python -m pip install --quiet --force-reinstall --no-deps --editable .
 	@touch $@
 else
 $(BIN)/uv:

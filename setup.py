@@ -49,6 +49,11 @@ def accelerator_libraries() -> list[Extension]:
 
 
 class BuildKernels(build_ext):
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:  # setuptools leaves `data_files` out of an editable install.
+            self.run_command("install_data")
+
     def build_extension(self, extension: Extension) -> None:
         if not (builder := BUILDERS.get(extension.name.split(".")[-2])):
             return super().build_extension(extension)
@@ -73,6 +78,8 @@ class BuildKernels(build_ext):
 setup(
     package_dir={"vllm_volley": "plugin"},
     packages=["vllm_volley", *(f"vllm_volley.{name}" for name in find_packages("plugin"))],
+    # In a wheel, "../purelib" is site-packages.
+    data_files=[("../purelib", ["plugin/backends/ascend/vllm_volley-ascend.pth"])],
     ext_modules=cpu_libraries() + accelerator_libraries(),
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

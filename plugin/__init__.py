@@ -3,17 +3,33 @@
 
 def register_platform() -> str | None:
     """Names the platform class that vLLM should use, or leaves the choice to vLLM."""
+    from . import runtime
     from .backends import selection
 
     try:
         backend = selection.backend()
-    except (ValueError, RuntimeError):
-        return None  # vLLM would log this and carry on. `register` raises it again.
-    if backend == "ascend":
+    except (ValueError, RuntimeError) as error:
+        # vLLM would carry on if this raised. `register` raises it again, but a broken Ascend stack
+        # can fail one of vLLM's imports before that.
+        if _mend_triton_ascend():
+            runtime.logger.error("%s", error)
+        return None
+    if backend is not None:
+        _mend_triton_ascend()
+    return selection.PLATFORMS.get(backend)
+
+
+def _mend_triton_ascend() -> bool:
+    """Returns whether it is installed. If so, vLLM imports it whatever the backend."""
+    import contextlib
+    from importlib.metadata import distributions
+
+    if is_installed := any(distributions(name="triton-ascend")):
         from .patch import triton_ascend
 
-        triton_ascend.apply()
-    return selection.PLATFORMS.get(backend)
+        with contextlib.suppress(ImportError):  # Another Triton has overwritten it.
+            triton_ascend.apply()
+    return is_installed
 
 
 def register() -> None:

@@ -11,7 +11,7 @@ permissions:
 
 jobs:
   npu:
-    # The runner's own environment has CANN, vLLM and a CPU build of torch.
+    # The runner's own environment has the stack of docs/ascend-install.md, with set_env.sh sourced.
     runs-on: [self-hosted, linux, ascend]
     timeout-minutes: 120
     steps:

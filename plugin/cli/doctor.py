@@ -14,6 +14,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import NamedTuple
 
 from .. import runtime
+from ..backends.ascend import stack
 
 FORMAT = 1
 REPORT_IT = "Send this report to Volley's maintainers"
@@ -51,10 +52,10 @@ def _versions() -> Iterator[Finding]:
     for name, supported in (
         ("vllm-volley", ""),
         ("vllm", f"{runtime.SUPPORTED_VERSION}.x"),
-        ("torch", "the one that vLLM asks for"),
+        ("torch", f"the one that vLLM asks for; {_on_ascend('torch')}, a CPU build"),
         ("triton", "on CUDA, the one that torch asks for"),
-        ("torch-npu", "on Ascend, the same series as torch"),
-        ("triton-ascend", "on Ascend, 3.2"),
+        ("torch-npu", _on_ascend("torch_npu")),
+        ("triton-ascend", _on_ascend("triton_ascend")),
     ):
         try:
             found = version(name)
@@ -64,6 +65,26 @@ def _versions() -> Iterator[Finding]:
         fits = name != "vllm" or runtime.is_supported(found)
         fix = "" if fits else f"Install 'vllm=={runtime.SUPPORTED_VERSION}.*'"
         yield Finding("versions", name, detail, fits, fix)
+    yield from _ascend_stack()
+
+
+def _on_ascend(part: str) -> str:
+    return "on Ascend, " + " or ".join(getattr(good, part) for good in stack.KNOWN_GOOD)
+
+
+def _ascend_stack() -> Iterator[Finding]:
+    """It is judged here too, since the other checks cannot start on a stack that aborts."""
+    found = stack.installed()
+    if not (found.torch_npu or found.cann):
+        return
+    cann = f"{found.cann or 'not found in ASCEND_HOME_PATH'} (supported: {_on_ascend('cann')})"
+    yield Finding("versions", "CANN", cann)
+    if fault := stack.fault(found):
+        # With another backend chosen, a broken stack need not matter.
+        is_unused = os.environ.get("VOLLEY_BACKEND") in ("cpu", "cuda", "off")
+        yield Finding("versions", "Ascend stack", f"{fault}.", is_unused)
+    else:
+        yield Finding("versions", "Ascend stack", stack.doubt(found) or "a known-good set")
 
 
 def _in_a_child(args: argparse.Namespace) -> Iterator[Finding]:

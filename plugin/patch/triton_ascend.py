@@ -1,11 +1,14 @@
-"""Gives triton-ascend 3.2 the newer names and syntax that vLLM takes from Triton.
+"""Gives triton-ascend the names and syntax that vLLM takes from a newer Triton.
 
 vLLM imports them before any general plugin loads, so the platform's entry point applies this, not
-the ledger. It can go when triton-ascend follows a Triton that has Gluon.
+the ledger. Each shim tests for its own gap: releases differ, and on aarch64 a release is installed
+over a newer Triton, whose leftover files exist but do not import.
 """
 
 import ast
 import functools
+import importlib
+import inspect
 import sys
 from importlib.util import find_spec
 from types import ModuleType
@@ -13,9 +16,42 @@ from typing import Any
 
 
 def apply() -> None:
-    if "triton.experimental" not in sys.modules and not find_spec("triton.experimental"):
-        _add_names()
-        _allow_chained_conditions()
+    _use_ascends_libdevice()
+    _add_aggregate()
+    _add_gluon()
+    _allow_chained_conditions()
+
+
+def _use_ascends_libdevice() -> None:
+    """The common `libdevice` has only empty functions, which this backend does not fill in."""
+    from triton.language import extra
+
+    for package in (f"{extra.__name__}.cann", f"{extra.__name__}.ascend"):  # The second is 3.2.0's.
+        if package in sys.modules or find_spec(package):
+            libdevice = importlib.import_module(f"{package}.libdevice")
+            sys.modules[f"{extra.__name__}.libdevice"] = extra.libdevice = libdevice
+            return
+
+
+def _add_aggregate() -> None:
+    """Only kernels for CUDA use it."""
+    from triton.language import core
+
+    if not hasattr(core, "_aggregate"):
+        core._aggregate = lambda definition: definition
+
+
+def _add_gluon() -> None:
+    """Only kernels for CUDA use it."""
+    parent = importlib.import_module("triton")
+    for name in ("experimental", "gluon", "language"):
+        path = f"{parent.__name__}.{name}"
+        try:
+            module = importlib.import_module(path)
+        except Exception:  # Leftover files fail in any way.
+            module = sys.modules[path] = ModuleType(path)
+        setattr(parent, name, module)
+        parent = module
 
 
 def _allow_chained_conditions() -> None:
@@ -23,6 +59,8 @@ def _allow_chained_conditions() -> None:
     from triton.compiler.code_generator import CodeGenerator
 
     visit_pair = CodeGenerator.visit_BoolOp
+    if "chained boolean operators" not in inspect.getsource(visit_pair):  # Its error message.
+        return
 
     def visit(self: Any, node: ast.BoolOp) -> Any:
         def pair(left: ast.expr, right: ast.expr) -> ast.expr:
@@ -31,17 +69,3 @@ def _allow_chained_conditions() -> None:
         return visit_pair(self, functools.reduce(pair, node.values))
 
     CodeGenerator.visit_BoolOp = visit
-
-
-def _add_names() -> None:
-    import triton.language as tl
-    from triton.language.extra.ascend import libdevice
-
-    sys.modules["triton.language.extra.libdevice"] = tl.extra.libdevice = libdevice
-    # Only kernels for CUDA use the rest.
-    tl.core._aggregate = lambda definition: definition
-    parent = "triton"
-    for name in ("experimental", "gluon", "language"):
-        module = sys.modules[f"{parent}.{name}"] = ModuleType(f"{parent}.{name}")
-        setattr(sys.modules[parent], name, module)
-        parent = module.__name__

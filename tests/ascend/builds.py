@@ -14,12 +14,15 @@ from unittest import mock
 import pytest
 
 from tests.kernels.builds import ROOT
+from vllm_volley.backends.ascend import stack
 
 HERE = Path(__file__).parent
-CPU_TORCH = "torch==2.13.0+cpu"
+GOOD = stack.KNOWN_GOOD[0]
+CPU_TORCH = f"torch=={GOOD.torch}.0+cpu"
 # Each group goes into a folder of its own, for the PYTHONPATH of the processes that need it.
 PACKAGES = {
-    "npu": [CPU_TORCH, "torch-npu==2.13.0"],
+    "npu": [CPU_TORCH, f"torch-npu=={GOOD.torch_npu}.0"],
+    # The newest on PyPI. It cannot drive a device on today's CANN, but its compiler needs none.
     "triton": ["triton-ascend==3.2.0", "ascendnpu-ir==1.2.0", "pybind11"],
 }
 
@@ -67,11 +70,26 @@ def stand_in(folder, real):
     }
 
 
+def with_triton_ascend(variables, triton):
+    """The stand-in's variables, with the real triton-ascend in place of Triton's interpreter.
+
+    The stand-in stays first on the path, so start-up sees the release that its metadata names.
+    """
+    first, rest = variables["PYTHONPATH"].split(":", 1)
+    return variables | {"PYTHONPATH": f"{first}:{triton}:{rest}", "TRITON_INTERPRET": "0"}
+
+
 def ascend_c(folder, real):
     """As `pip install` builds it: the binding is compiled and linked against the real torch_npu."""
     with mock.patch.object(sys, "path", [str(real), *sys.path]):
         build = runpy.run_path(str(ROOT / "csrc/ascend/build.py"))["build"]
         build(str(HERE / "emulation/bisheng"), folder / "_kernels.so")
+
+
+def _stubs(library, answers):
+    source = "".join(f"long {name}() {{ return {it}; }}\n" for name, it in answers.items())
+    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
 
 
 def without_cann(folder, real):
@@ -82,17 +100,32 @@ def without_cann(folder, real):
     wanted -= set(re.findall(r" [TW] (\w+)", symbols))
     # Those that return a string give null.
     answers = {name: 0 if name.endswith(("ErrMsg", "SocName")) else 100000 for name in wanted}
-    source = "".join(f"long {name}() {{ return {it}; }}\n" for name, it in answers.items())
-    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o"]
-    subprocess.run([*command, folder / "libascendcl.so"], input=source, text=True, check=True)
+    _stubs(folder / "libascendcl.so", answers)
     for name in ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "atb"):
-        subprocess.run([*command, folder / f"lib{name}.so"], input="", text=True, check=True)
-    _against_torch(real, HERE / "forget_cuda.cpp", folder / "libforget_cuda.so")
+        _stubs(folder / f"lib{name}.so", {})
     return {
         "PYTHONPATH": str(real),
         "LD_LIBRARY_PATH": str(folder),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     }
+
+
+def cann_home(folder, real):
+    """Puts in `folder` as much of CANN as a Triton launcher needs, and returns as `without_cann`.
+
+    torch_npu ships all of those headers but one.
+    """
+    headers = real / "torch_npu/include/third_party/acl/inc"
+    shutil.copytree(headers, folder / "include")
+    runtime = folder / "include/runtime/runtime"
+    runtime.mkdir(parents=True)
+    shutil.copy(HERE / "emulation/rt.h", runtime)
+    (folder / "lib64").mkdir()
+    variables = without_cann(folder / "lib64", real)
+    names = "rtKernelLaunch", "rtGetC2cCtrlAddr", "MsprofRegisterCallback", "MsprofSysCycleTime"
+    names += "MsprofGetHashId", "MsprofReportApi", "MsprofReportCompactInfo"
+    _stubs(folder / "lib64/libruntime.so", dict.fromkeys((*names, "MsprofReportAdditionalInfo"), 0))
+    return variables
 
 
 def records(folder, kind):

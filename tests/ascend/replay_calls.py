@@ -1,22 +1,17 @@
 """Checks the backend and the stand-in against the real torch_npu, which has no device to run on."""
 
 import ast
-import ctypes
 import functools
 import inspect
 import sys
 from pathlib import Path
 
 import torch
+import torch_npu
 from torch.utils._pytree import tree_leaves
 
 from tests.ascend import builds
 from tests.kernels.builds import ROOT
-
-ctypes.CDLL("libforget_cuda.so").forget_cuda()
-torch._C._get_accelerator = lambda: torch.device("cpu")  # As in a CPU build of torch.
-
-import torch_npu  # noqa: E402
 
 # The reference gives these results no meaning here, so the stand-in's have another shape.
 UNUSED = {"npu_fused_infer_attention_score": 1, "npu_moe_init_routing_v2": 3}

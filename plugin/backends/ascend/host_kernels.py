@@ -1,29 +1,201 @@
-"""Replacements for those of vLLM's Triton kernels that Ascend's compiler refuses."""
+"""Replaces those of vLLM's Triton kernels that are unsafe, refused or slow on Ascend.
+
+Ascend's compiler keeps a mask only where it can turn it into a range of lanes. Otherwise a masked
+load reads anyway, even a scalar one, and a masked store rewrites every lane. So the kernels here
+clamp their addresses, and mask only by `lane < end`.
+"""
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from vllm.triton_utils.dispatcher import override_kernel_heuristics, register_kernels
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+from vllm.v1.worker.gpu.sample import gumbel, logprob, min_p
+from vllm.v1.worker.gpu.sample.gumbel import _DRAFT_NOISE_SALT, _log1p_neg_stable, murmur3_uniform32
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
 
-SAMPLE = "vllm.v1.worker.gpu.sample"
-SMALLEST = tl.constexpr(2.0**-31)
+RUNNER = "vllm.v1.worker.gpu"
+SAMPLE = f"{RUNNER}.sample"
+WORD = tl.constexpr(2**32 - 1)
+# The largest float32 that keeps 2 ** 31 steps below 1.
+UNIFORM_STEP = tl.constexpr(4.6566127342e-10)
+# A gather costs one scalar load for each lane, used or not, and most requests have a few tokens.
+SLOTS_AT_ONCE = tl.constexpr(16)
+
+Grid = tuple[int, ...]
+
+# Safety.
+
+# A second handle on vLLM's function, since registering a replacement rebinds the first everywhere.
+_vllm_block_argmax = triton.jit(
+    getattr(gumbel.gumbel_block_argmax, "fn", gumbel.gumbel_block_argmax)
+)
+
+
+@triton.jit
+def _block_argmax(
+    logits,
+    tokens,
+    mask,
+    row,
+    req_indices,
+    temperatures,
+    seeds,
+    positions,
+    cache,
+    cache_stride,
+    cache_column_stride,
+    cache_columns,
+    cache_source,
+    cache_source_stride,
+    cache_rows,
+    vocab_size,
+    IS_DRAFTING: tl.constexpr,
+    APPLY_TEMPERATURE: tl.constexpr,
+    USE_FP64: tl.constexpr,
+    PER_TOKEN_COL: tl.constexpr = False,
+):
+    """A row that pads a graph has request -1, whose masked loads must land on element 0."""
+    is_padding = (tl.load(req_indices + row) < 0).to(tl.int32)
+    return _vllm_block_argmax(
+        logits, tokens, mask, row, req_indices, temperatures + is_padding, seeds + is_padding,
+        positions, cache, cache_stride, cache_column_stride, cache_columns, cache_source,
+        cache_source_stride, cache_rows, vocab_size,
+        IS_DRAFTING, APPLY_TEMPERATURE, USE_FP64, PER_TOKEN_COL,
+    )  # fmt: skip
+
+
+@triton.jit
+def _noised_argmax(
+    logits,
+    tokens,
+    mask,
+    seed,
+    position,
+    temperature,
+    IS_DRAFTING: tl.constexpr,
+    USE_FP64: tl.constexpr,
+    APPLY_TEMPERATURE: tl.constexpr = True,
+):
+    """vLLM's noise, with two plain reductions. See `_without_blockify` for the one with indices."""
+    tl.static_assert(not USE_FP64, "Ascend has no float64")
+    if temperature != 0.0:
+        if APPLY_TEMPERATURE:
+            logits /= temperature
+        uniform = murmur3_uniform32(seed, position + IS_DRAFTING * _DRAFT_NOISE_SALT, tokens)
+        logits = tl.where(mask, logits - tl.log(-_log1p_neg_stable(uniform)), -float("inf"))
+    top, lanes = tl.max(logits, 0), tl.arange(0, logits.shape[0])
+    # NaN equals no lane, and gives lane 0.
+    return top, tl.min(tl.where(logits == top, lanes, logits.shape[0]), 0) % logits.shape[0]
+
+
+@triton.jit
+def _is_last_of_request(depths, row, num_rows):
+    return (tl.load(depths + tl.minimum(row + 1, num_rows - 1)) == 0) | (row + 1 >= num_rows)
+
+
+@triton.heuristics({"BLOCK_SIZE": lambda _: 4096})
+@triton.jit
+def _apply_grammar(
+    logits,
+    stride,
+    owners,
+    cu_num_logits,
+    bitmasks,
+    num_words,
+    vocab_size,
+    MASK_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+):
+    """Rewrites the whole block, since a store that skips the allowed tokens overruns the row."""
+    bitmask, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    owner = tl.load(owners + bitmask)
+    request = owner // MASK_STRIDE
+    row = tl.load(cu_num_logits + request) + owner % MASK_STRIDE
+    if row < tl.load(cu_num_logits + request + 1):
+        at = block * (BLOCK_SIZE // 32) + tl.arange(0, BLOCK_SIZE // 32)
+        words = tl.load(bitmasks + bitmask * num_words + at, mask=at < num_words)
+        bits = words[:, None] & (1 << tl.arange(0, 32))[None, :]
+        tokens = block * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+        places = logits + row.to(tl.int64) * stride + tokens
+        old = tl.load(places, mask=tokens < vocab_size)
+        new = tl.where(tl.reshape(bits, [BLOCK_SIZE]) != 0, old, -float("inf"))
+        tl.store(places, new, mask=tokens < vocab_size)
+
+
+@triton.jit
+def _compute_slots(
+    max_num_tokens,
+    req_indices,
+    query_start_loc,
+    positions,
+    table_addresses,
+    table_strides,
+    block_sizes,
+    has_slots,
+    _is_sharded,
+    slots,
+    slots_stride,
+    _cp_rank,
+    CP_SIZE: tl.constexpr,
+    CP_INTERLEAVE: tl.constexpr,
+    PAD_ID: tl.constexpr,
+    TRITON_BLOCK_SIZE: tl.constexpr,
+):
+    """One program for each cache group and request, and a last one for the padding after them."""
+    tl.static_assert(CP_SIZE == 1, "Volley has no context parallelism")
+    group, request = tl.program_id(0), tl.program_id(1)
+    table = tl.load(table_addresses + group).to(tl.pointer_type(tl.int32))
+    start = tl.load(query_start_loc + request)
+    if request + 1 < tl.num_programs(1):
+        end, index = tl.load(query_start_loc + request + 1), tl.load(req_indices + request)
+        is_stored = (index >= 0) & (tl.load(has_slots + group) != 0)
+        first = tl.maximum(index, 0) * tl.load(table_strides + group)
+        size = tl.load(block_sizes + group)
+        for done in range(start, end, SLOTS_AT_ONCE):
+            rows = done + tl.arange(0, SLOTS_AT_ONCE)
+            position = tl.load(positions + rows, mask=rows < end, other=0).to(tl.int32)
+            block = tl.load(table + first + tl.where(is_stored, position // size, 0))
+            slot = tl.where(is_stored, block.to(tl.int64) * size + position % size, PAD_ID)
+            tl.store(slots + group * slots_stride + rows, slot, mask=rows < end)
+    else:
+        for done in range(start, max_num_tokens, TRITON_BLOCK_SIZE):
+            spare = done + tl.arange(0, TRITON_BLOCK_SIZE)
+            tl.store(slots + group * slots_stride + spare, PAD_ID, mask=spare < max_num_tokens)
+
+
+# What the compiler refuses, or gets wrong.
 
 
 @triton.jit
 def _uniform(seed, offset, includes_zero: tl.constexpr):
-    """Given a 64-bit offset, this Triton would use 64-bit products, which the device lacks."""
-    return tl.maximum(tl.rand(seed, offset.to(tl.int32)), 0.0 if includes_zero else SMALLEST)
+    """`tl.rand`, which is Philox 4x32-10, with each 32-bit word in an int64.
+
+    This Triton takes the high half of an unsigned product as if it were signed, so its own version
+    is another, unproven generator.
+    """
+    seed, offset = seed.to(tl.int64), offset.to(tl.int64)
+    a, b, c, d = offset & WORD, (offset >> 32) & WORD, offset * 0, offset * 0
+    for turn in tl.static_range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a = ((second >> 32) ^ b ^ (seed + turn * 0x9E3779B9)) & WORD
+        c = ((first >> 32) ^ d ^ ((seed >> 32) + turn * 0xBB67AE85)) & WORD
+        b, d = second & WORD, first & WORD
+    bits = tl.minimum(a, a ^ WORD).to(tl.int32)
+    return tl.maximum(bits, 0 if includes_zero else 1).to(tl.float32) * UNIFORM_STEP
 
 
 @triton.jit
-def _token_at(all_token_ids, stride, inputs, first_row, state, known, position):
-    """A known token, or else a draft. The host's version returns early, which does not lower."""
-    old = tl.load(all_token_ids + state * stride + tl.minimum(position, known - 1))
+def _token_at(all_token_ids, stride, inputs, first_row, req_index, known, position):
+    """A known token, or else a draft. vLLM's version returns early, which does not lower."""
+    old = tl.load(all_token_ids + req_index * stride + tl.minimum(position, known - 1))
     new = tl.load(inputs + first_row + tl.maximum(position - known + 1, 0))
     return tl.where(position < known, old, new)
 
@@ -31,6 +203,11 @@ def _token_at(all_token_ids, stride, inputs, first_row, state, known, position):
 def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, *_: Any, **__: Any) -> Tensor:
     """`npu_top_k_top_p` is no use: its docs allow no k above 1024, and "no limit" is a large k."""
     return apply_top_k_top_p_pytorch(logits, k, p)
+
+
+def _count_nans(logits: Tensor) -> Tensor:
+    """vLLM's kernel sums booleans, which this Triton does in one bit."""
+    return logits.isnan().sum(1, dtype=torch.int32)
 
 
 def _fill_logprob_token_ids(
@@ -41,7 +218,7 @@ def _fill_logprob_token_ids(
     sampled: Tensor,
     top_ids: Tensor,
     _top_stride: int,
-    states: Tensor,
+    req_indices: Tensor,
     num_requested: Tensor,
     requested_ids: Tensor,
     _requested_stride: int,
@@ -49,10 +226,10 @@ def _fill_logprob_token_ids(
     **_: Any,
 ) -> None:
     """Each row's sample, then the tokens that its request named, or else its likeliest."""
-    counts = num_requested[states, None]
+    counts = num_requested[req_indices, None]
     named, likeliest = torch.zeros_like(token_ids[:, 1:]), torch.zeros_like(token_ids[:, 1:])
     width = min(named.shape[1], requested_ids.shape[1])
-    named[:, :width] = requested_ids[states, :width]
+    named[:, :width] = requested_ids[req_indices, :width]
     if NUM_TOPK:
         likeliest[:, :NUM_TOPK] = top_ids
     columns = torch.arange(valid.shape[1], device=valid.device)
@@ -61,15 +238,107 @@ def _fill_logprob_token_ids(
     token_ids[:, 1:] = torch.where(counts > 0, named, likeliest) * valid[:, 1:]
 
 
+# Speed. These are the kernels that vllm-ascend also replaces or resizes for it.
+
+
+def _count_tokens(
+    req_indices: Tensor,
+    all_token_ids: Tensor,
+    prompt_lens: Tensor,
+    prefill_lens: Tensor,
+    prompt_bits: Tensor,
+    output_counts: Tensor,
+    max_prefill_len: int,
+) -> None:
+    """What the penalties start from. vLLM's kernel lowers to one atomic for each token."""
+    rows, num_bytes = req_indices.long(), 4 * prompt_bits.shape[1]
+    columns = torch.arange(max_prefill_len, device=rows.device)
+    is_known = columns < prefill_lens[rows, None]
+    in_prompt = columns < prompt_lens[rows, None]
+    tokens = all_token_ids[rows, :max_prefill_len].long() * is_known
+
+    def count(chosen: Tensor) -> Tensor:
+        return output_counts.new_zeros(len(rows), 8 * num_bytes).scatter_add_(1, tokens, chosen)
+
+    output_counts[rows] = count((is_known & ~in_prompt).int())[:, : output_counts.shape[1]]
+    weights = torch.tensor([1 << bit for bit in range(8)], dtype=torch.int32).to(rows.device)
+    bits = count(in_prompt.int()).clamp_(max=1).view(-1, num_bytes, 8).mul_(weights)
+    prompt_bits[rows] = bits.sum(2, dtype=torch.int32).to(torch.uint8).view(torch.int32)
+
+
+@dataclass(frozen=True)
+class Relaunched:
+    """vLLM's own kernel, whose arguments `adjust` changes by name. It returns the grid to use."""
+
+    original: Any
+    adjust: Callable[[Grid, dict[str, Any]], Grid]
+
+    def __getitem__(self, grid: Grid) -> Callable[..., None]:
+        def launch(*args: Any, **kwargs: Any) -> None:
+            names = self.original.arg_names[: len(args)]
+            arguments = dict(zip(names, args, strict=True)) | kwargs
+            kernel = self.original[self.adjust(grid, arguments)]
+            kernel(*[arguments.pop(name) for name in names], **arguments)
+
+        return launch
+
+
+def _in_blocks_of(size: int, grid: Grid, arguments: dict[str, Any]) -> Grid:
+    """A chip has some 40 vector cores, so it wants few large blocks. Each must fit in 192 KiB."""
+    arguments["BLOCK_SIZE"] = size
+    return grid if len(grid) == 1 else (grid[0], triton.cdiv(arguments["vocab_size"], size))
+
+
+def _sample(grid: Grid, arguments: dict[str, Any]) -> Grid:
+    arguments["local_max_ptr"].fill_(-torch.inf)  # It has room for more, smaller blocks.
+    return _in_blocks_of(2048, grid, arguments)
+
+
+def _resample(grid: Grid, arguments: dict[str, Any]) -> Grid:
+    arguments["resampled_local_max_ptr"].fill_(-torch.inf)
+    # A masked load asks for the draft after the last row.
+    arguments["draft_sampled_ptr"] = F.pad(arguments["draft_sampled_ptr"], (0, 1))
+    return _in_blocks_of(2048, grid, arguments)
+
+
+def _without_blockify(grid: Grid, arguments: dict[str, Any]) -> Grid:
+    """vllm-ascend reports that folding a grid onto the cores breaks a maximum with its index."""
+    if not triton.__version__.startswith("3.2."):  # Those have no such option.
+        arguments["has_auto_blockify_blacklist_op"] = True
+    return grid
+
+
+REPLACEMENTS: dict[str, Any] = {
+    f"{RUNNER}.block_table._compute_slot_mappings_kernel": _compute_slots,
+    f"{RUNNER}.metrics.logits.get_num_nans": _count_nans,
+    f"{RUNNER}.structured_outputs._apply_grammar_bitmask_kernel": _apply_grammar,
+    f"{SAMPLE}.gumbel._gumbel_sample_kernel": Relaunched(gumbel._gumbel_sample_kernel, _sample),
+    f"{SAMPLE}.gumbel._temperature_kernel": Relaunched(
+        gumbel._temperature_kernel, functools.partial(_in_blocks_of, 16384)
+    ),
+    f"{SAMPLE}.gumbel.gumbel_block_argmax": _block_argmax,
+    f"{SAMPLE}.gumbel.gumbel_noised_argmax": _noised_argmax,
+    f"{SAMPLE}.gumbel.tl_rand32": _uniform,
+    f"{SAMPLE}.logprob._fill_logprob_token_ids_kernel": _fill_logprob_token_ids,
+    f"{SAMPLE}.logprob._topk_log_softmax_kernel": Relaunched(
+        logprob._topk_log_softmax_kernel, functools.partial(_in_blocks_of, 8192)
+    ),
+    f"{SAMPLE}.min_p._min_p_kernel": Relaunched(
+        min_p._min_p_kernel, functools.partial(_in_blocks_of, 8192)
+    ),
+    f"{SAMPLE}.penalties.bincount": _count_tokens,
+    f"{SAMPLE}.thinking_budget._load_effective_token": _token_at,
+    f"{rejection.__name__}._compute_local_logits_stats_kernel": Relaunched(
+        rejection._compute_local_logits_stats_kernel, _without_blockify
+    ),
+    f"{rejection.__name__}._is_bonus_logit": _is_last_of_request,
+    f"{rejection.__name__}._resample_kernel": Relaunched(rejection._resample_kernel, _resample),
+    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _top_k_top_p,
+}
+
+
 @functools.cache
 def install() -> None:
     # At its own size, this one overflows the on-chip buffer.
     override_kernel_heuristics({f"{SAMPLE}.penalties._penalties_kernel": {"BLOCK_SIZE": 2048}})
-    register_kernels(
-        {
-            f"{SAMPLE}.gumbel.tl_rand32": _uniform,
-            f"{SAMPLE}.logprob._fill_logprob_token_ids_kernel": _fill_logprob_token_ids,
-            f"{SAMPLE}.thinking_budget._load_effective_token": _token_at,
-            "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _top_k_top_p,
-        }
-    )
+    register_kernels(REPLACEMENTS)

@@ -1,7 +1,7 @@
 """Triton launches: each is recorded for Ascend's compiler, and then run on the CPU.
 
-A kernel of vLLM's runs as its NumPy twin, which other tests hold equal to it and which is far
-faster. Any other runs in Triton's interpreter.
+A kernel of vLLM's, or the backend's replacement for it, runs as its NumPy twin, which
+`test_lowered.py` holds equal to it and which is far faster. Any other runs in Triton's interpreter.
 """
 
 import functools
@@ -42,6 +42,7 @@ def _variant(value, is_constant):
 
 @functools.cache
 def _twins():
+    from vllm_volley.backends.ascend.host_kernels import REPLACEMENTS
     from vllm_volley.backends.host_kernels.twin import TWINS
 
     for name, module in list(sys.modules.items()):
@@ -49,17 +50,23 @@ def _twins():
             device.record("module", name, lambda: None)  # These must import under triton-ascend.
         if name.startswith("vllm.v1.worker") and "tldevice" in vars(module):  # It has no libdevice.
             module.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x))
-    # The backend replaces a function that this one calls, so it must run itself.
-    return {name: twin for name, twin in TWINS.items() if "_thinking_budget_kernel" not in name}
+    twins = dict(TWINS)
+    for name, kernel in REPLACEMENTS.items():
+        if name in TWINS and hasattr(kernel, "fn"):
+            twins[_name(kernel)] = TWINS[name]
+    return twins
+
+
+def _name(kernel):
+    while hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    return f"{kernel.__module__}.{kernel.__name__}"
 
 
 def _on_the_npu(interpret):
     @graphs.as_one_task
     def run(kernel, *args, grid, warmup, **kwargs):
-        name, signature = (
-            f"{kernel.fn.__module__}.{kernel.fn.__name__}",
-            inspect.signature(kernel.fn),
-        )
+        name, signature = _name(kernel), inspect.signature(kernel.fn)
         tensors = [it for it in (*args, *kwargs.values()) if torch.is_tensor(it)]
         assert len({tensor.device for tensor in tensors}) == 1, f"{name} mixes devices"
         given = dict(zip(signature.parameters, args, strict=False)) | kwargs
@@ -67,6 +74,7 @@ def _on_the_npu(interpret):
         variant = tuple((key, _variant(value, key in constants)) for key, value in given.items())
         device.record("launch", (name, variant), lambda: None)
 
+        kwargs.pop("has_auto_blockify_blacklist_op", None)  # An option of Ascend's compiler.
         grid, args, kwargs = grid(given) if callable(grid) else grid, *device.on_cpu((args, kwargs))
         if twin := _twins().get(name):
             return twin[grid](*args, **kwargs)

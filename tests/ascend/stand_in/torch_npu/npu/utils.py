@@ -1,2 +1,2 @@
 def get_cann_version(module="CANN"):
-    return "9.1.0"
+    return "9.2.1"

@@ -1,0 +1,38 @@
+"""The builds that the tests without an NPU share, and the one run of the e2e suite on them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.ascend import builds
+from tests.kernels.builds import ROOT
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ascend")
+
+
+@pytest.fixture(scope="session")
+def real(folder):
+    return builds.install("npu", folder)
+
+
+@pytest.fixture(scope="session")
+def triton_ascend(folder):
+    return builds.install("triton", folder)
+
+
+@pytest.fixture(scope="session")
+def stand_in(folder, real):
+    builds.ascend_c(folder, real)
+    return builds.stand_in(folder, real)
+
+
+@pytest.fixture(scope="session")
+def suite(stand_in):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/ascend/e2e"]
+    variables = os.environ | stand_in
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
