@@ -1,6 +1,6 @@
 """Latent attention (MLA) in its absorbed form alone, for prompts as well as for decoding.
 
-Queries are projected into the latent space and attend to the cache as one shared head. The host
+Queries are projected into the latent space and attend to the cache as one shared head. vLLM
 would expand a prompt's keys instead, which takes less arithmetic but a second kernel and gathers.
 """
 
@@ -12,10 +12,10 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 
 class AllDecodes:
-    """Mixed into attention metadata, it sends every row down the host's absorbed path."""
+    """Mixed into attention metadata, it sends every row down vLLM's absorbed path."""
 
     slot_mapping: Tensor
-    # The host asks only that these are there.
+    # vLLM asks only that these are there.
     num_decodes, num_prefills, decode = 1, 0, True
 
     @property
@@ -34,7 +34,7 @@ class LatentAttention(MLAAttentionImpl):
 
 
 class NoPrefill(MLAPrefillBackend):
-    """The host wants a backend for expanded keys, though no row reaches it."""
+    """vLLM wants a backend for expanded keys, though no row reaches it."""
 
     @staticmethod
     def get_name() -> str:

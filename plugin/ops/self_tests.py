@@ -10,6 +10,12 @@ from .. import ops
 from .cpu.packing import pack
 
 Twin = Callable[..., None]
+# How far results may differ, as a number and as a share, for the rounding of bfloat16.
+ROUNDING = 0.03
+
+
+class Mismatch(Exception):
+    """A result differs from its reference."""
 
 
 def _copies(twin: Twin, device: torch.device) -> bool:
@@ -66,8 +72,16 @@ def noise(*shape: int) -> Tensor:
 
 
 def close(actual: Tensor, expected: Tensor) -> bool:
-    """To within the rounding of bfloat16."""
-    return torch.allclose(actual.cpu().float(), expected.float(), atol=0.03, rtol=0.03)
+    return torch.allclose(actual.cpu().float(), expected.float(), atol=ROUNDING, rtol=ROUNDING)
+
+
+def expect(actual: Tensor, expected: Tensor) -> None:
+    """As `close`, but it raises, and says how many values differ, by how much and where."""
+    actual, expected = actual.cpu().float(), expected.float()
+    try:
+        torch.testing.assert_close(actual, expected, atol=ROUNDING, rtol=ROUNDING)
+    except AssertionError as error:
+        raise Mismatch(str(error)) from None
 
 
 def _on(op: Any, make: Callable[[], tuple[Any, ...]]) -> Callable[[Twin, torch.device], bool]:

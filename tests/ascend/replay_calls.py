@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import runpy
 import sys
 from pathlib import Path
 
@@ -18,7 +19,9 @@ UNUSED = {"npu_fused_infer_attention_score": 1, "npu_moe_init_routing_v2": 3}
 
 
 def replay_calls(folder):
-    for (name, _), (args, kwargs, expected) in builds.records(folder, "call").items():
+    for (name, *_), (args, kwargs, expected) in builds.records(folder, "call").items():
+        if name == "npu_top_k_top_p" and len(args) < 3:
+            continue  # Its Meta kernel lacks the schema's default for k, which vllm-ascend uses.
         actual = getattr(torch_npu, name)(*args, **kwargs)
         ours, theirs = (
             [(it.shape, it.dtype) for it in tree_leaves(results) if it is not None][
@@ -47,7 +50,7 @@ def check_names():
 
 
 def check_stand_in():
-    """The host may call anything that the stand-in offers."""
+    """vLLM may call anything that the stand-in offers."""
 
     def check(definitions, owner, names):
         for node in definitions:
@@ -70,6 +73,15 @@ def check_stand_in():
         check(ast.parse(source).body, owner, names)
 
 
+def check_rules():
+    """Each rule that the stand-in has from torch_npu's C++ must be in the compiled library."""
+    library = Path(torch_npu.__file__).with_name("lib").joinpath("libtorch_npu.so").read_bytes()
+    rules = runpy.run_path(str(builds.HERE / "stand_in/torch_npu/rules.py"))
+    for message in rules["MESSAGES"].values():
+        assert message.encode() in library, message
+
+
 replay_calls(sys.argv[1])
+check_rules()
 check_names()
 check_stand_in()

@@ -1,5 +1,11 @@
 """Each kind of failure that `volley doctor` finds."""
 
+import json
+import multiprocessing
+import os
+import re
+import subprocess
+import time
 from argparse import Namespace
 
 import pytest
@@ -9,6 +15,7 @@ from tests.models import make_tiny
 from vllm_volley import ops
 from vllm_volley.backends.cpu import memory
 from vllm_volley.cli import checks, fit
+from vllm_volley.cli.doctor import Finding
 from vllm_volley.ops.cpu import twins
 from vllm_volley.ops.self_tests import SELF_TESTS
 
@@ -36,6 +43,38 @@ def test_a_kernel_that_is_wrong_or_raises_is_named(monkeypatch):
     raised, wrong = failures(checks.check(arguments()))
     assert "raised ZeroDivisionError" in raised
     assert "differs from its reference Send this report" in wrong
+
+
+def test_a_failed_build_is_reported_with_its_place_and_what_the_compiler_printed():
+    def build():
+        try:
+            subprocess.run("echo no rt.h >&2; false", shell=True, check=True, capture_output=True)
+        except subprocess.CalledProcessError as error:
+            raise RuntimeError("the launcher did not build") from error
+
+    (problem,) = failures(checks._self_test("triton", "a kernel", build))
+    assert re.search(r"RuntimeError at test_doctor.py:\d+ .* did not build .* no rt.h", problem)
+
+
+@pytest.mark.parametrize("ending", ["crash", "hang"])
+def test_the_report_names_the_check_in_which_the_process_ended(ending, tmp_path):
+    def findings():
+        yield from checks._self_test("first", "a longer description " * 20, lambda: True)
+        checks.TIME_LIMIT = 0.1 if ending == "hang" else 600
+        end = (lambda: time.sleep(600)) if ending == "hang" else (lambda: os._exit(1))
+        yield from checks._self_test("second", "heads=6", end)
+
+    def child():
+        with open(tmp_path / "found", "w") as file:
+            checks.write(findings(), file)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    lines = (tmp_path / "found").read_text().splitlines()
+    first, second = (Finding(*json.loads(line)) for line in lines)
+    assert (first.ok, second.ok, second.name) == (True, False, "second")
+    assert second.detail.startswith("heads=6; the process crashed here, or hung")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 from vllm.config import get_current_vllm_config
@@ -18,14 +17,13 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ...runtime import logger
 from ..attention import PagedAttention
 from ..latent import AllDecodes
-from .graphs import Graph
-from .limits import BLOCK_SIZE, HEAD_SIZE, limits
+from . import graphs
+from .limits import BLOCK_SIZE, limits
 
-# Docs, "sparse_mode": mode 3 is causal, and takes this one mask whatever the lengths.
-CAUSAL, MASK_SIZE = 3, 2048
+# Values of `sparse_mode`. The last two take one triangular mask of this size, whatever the lengths.
+UNMASKED, CAUSAL, BAND, MASK_SIZE = 0, 3, 4, 2048
 
 
 @functools.cache
@@ -36,19 +34,21 @@ def _mask(device: torch.device) -> Tensor:
 def split_cache(cache: Tensor, sizes: tuple[int, int]) -> list[Tensor]:
     """A layer's memory as two [blocks, block, heads, size] tensors, since each must be contiguous.
 
-    A block is then not where the host thinks. That is safe with one cache group, which the platform
-    ensures: only with several does the host copy or clear blocks.
+    A block is then not where vLLM thinks. That is safe with one cache group, which the platform
+    ensures: only with several does vLLM copy or clear blocks.
     """
     count = cache.numel() // sum(sizes)
     parts = zip(cache.view(-1).split([count * size for size in sizes]), sizes, strict=True)
     return [part.view(len(cache), BLOCK_SIZE, -1, size) for part, size in parts]
 
 
-def write(key: Tensor, value: Tensor, caches: list[Tensor], slots: Tensor) -> None:
-    """From [rows, heads, size]. The docs allow no slot of -1, so padding takes slot 0.
+def to_slots(slot_mapping: Tensor) -> Tensor:
+    """vLLM marks padding with -1. Here it goes to block 0, which belongs to no request."""
+    return slot_mapping.clamp(min=0).int()
 
-    That is in block 0, which belongs to no request.
-    """
+
+def write(key: Tensor, value: Tensor, caches: list[Tensor], slots: Tensor) -> None:
+    """key, value: [rows, heads, size]. slots: [rows], from `to_slots`."""
     torch_npu.npu_scatter_pa_kv_cache(
         key.contiguous(), value.contiguous(), *caches, slots, cache_mode="Norm"
     )
@@ -56,14 +56,25 @@ def write(key: Tensor, value: Tensor, caches: list[Tensor], slots: Tensor) -> No
 
 @dataclasses.dataclass
 class Batch(AllDecodes):
-    """The operator takes lengths as lists. These are the host's own, so no step waits for them."""
+    """One step's attention metadata. The operator takes its lengths as lists, not tensors."""
 
     query_ends: list[int]
     seq_lens: list[int]
     block_table: Tensor
     slot_mapping: Tensor
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, **more: Any) -> Tensor:
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, window: int = 0, **more: Any
+    ) -> Tensor:
+        """query: [rows, heads, size]. keys, values: from `split_cache`. A window of 0 is none."""
+        masking: dict[str, Any] = {"sparse_mode": CAUSAL, "atten_mask": _mask(query.device)}
+        if window:
+            # A window counts the query's own token, and `pre_tokens` only those before it.
+            masking |= {"sparse_mode": BAND, "pre_tokens": window - 1, "next_tokens": 0}
+        elif len(query) == len(self.seq_lens):
+            # One row a request sees every key, and CANN's decoding kernel takes no mask.
+            masking = {"sparse_mode": UNMASKED}
+        graphs.follow_lengths(self.seq_lens)
         out, _ = torch_npu.npu_fused_infer_attention_score(
             query.contiguous(),
             keys.flatten(2),
@@ -75,8 +86,7 @@ class Batch(AllDecodes):
             actual_seq_lengths_kv=self.seq_lens,
             block_table=self.block_table,
             block_size=BLOCK_SIZE,
-            sparse_mode=CAUSAL,
-            atten_mask=_mask(query.device),
+            **masking,
             **more,
         )
         return out
@@ -89,9 +99,10 @@ class BatchBuilder(AttentionMetadataBuilder):
         super().__init__(*args, **kwargs)
         settings = self.vllm_config.scheduler_config
         count = settings.max_num_batched_tokens + settings.max_num_seqs
-        # A graph reads its slots from here.
-        self.slots = torch.zeros(count, dtype=torch.int64, device=self.device)
-        _mask(self.slots.device)  # Not for the first time in a graph.
+        # Both are rewritten in place, since the graphs of this builder's layers read them.
+        self.slots = torch.zeros(count, dtype=torch.int32, device=self.device)
+        self.seq_lens: list[int] = []
+        _mask(self.slots.device)  # It is copied to the device, which a capture forbids.
 
     def build(
         self,
@@ -103,11 +114,11 @@ class BatchBuilder(AttentionMetadataBuilder):
         # A request that only pads a graph has no rows or length, but the graph has rows for it.
         rows = np.diff(common.query_start_loc_cpu.numpy())
         rows[rows == 0] = common.max_query_len
-        seq_lens = np.maximum(common.seq_lens_cpu_upper_bound.numpy()[: len(rows)], rows).tolist()
-        Graph.seq_lens = seq_lens
-        given = common.slot_mapping
-        slots = torch.clamp(given, min=0, out=self.slots[: len(given)])  # Once for all layers.
-        return Batch(rows.cumsum().tolist(), seq_lens, common.block_table_tensor, slots)
+        # On this backend the upper bound is exact: see `runner.py`.
+        lengths = common.seq_lens_cpu_upper_bound.numpy()[: len(rows)]
+        self.seq_lens[:] = np.maximum(lengths, rows).tolist()
+        slots = self.slots[: len(common.slot_mapping)].copy_(to_slots(common.slot_mapping))
+        return Batch(rows.cumsum().tolist(), self.seq_lens, common.block_table_tensor, slots)
 
 
 class AscendAttentionBackend(AttentionBackend):
@@ -131,39 +142,22 @@ class AscendAttentionBackend(AttentionBackend):
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBHNC,)
 
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        return dataclasses.replace(spec, state_content_bytes=2 * HEAD_SIZE * spec.dtype.itemsize)
-
 
 class AscendAttention(PagedAttention):
     limits = limits
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.soft_cap:
-            limits.refuse("capped attention scores")
+        # The config was checked already, but a model may give a layer sizes of its own.
+        limits.enforce(limits.of_soft_cap(self.soft_cap))
         limits.enforce(limits.of_heads(self.num_heads, self.num_kv_heads, self.head_size))
-        max_model_len = get_current_vllm_config().model_config.max_model_len
-        limits.enforce(limits.of_window(self.window, max_model_len))
-        if self.head_size < HEAD_SIZE:
-            _say_padded(self.head_size)
+        if self.window >= get_current_vllm_config().model_config.max_model_len:
+            self.window = 0  # It hides nothing, and would rule out CANN's decoding kernels.
 
     def attend(
         self, out: Tensor, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: Batch
     ) -> None:
-        if spare := HEAD_SIZE - self.head_size:
-            query, key, value = (F.pad(x, (0, spare)) for x in (query, key, value))
-        keys, values = split_cache(cache, (HEAD_SIZE, HEAD_SIZE))
+        keys, values = split_cache(cache, (self.head_size, self.head_size))
         if self.owns_cache:
             write(key, value, [keys, values], batch.slot_mapping)
-        out.copy_(batch.attend(query, keys, values, scale=self.scale)[..., : self.head_size])
-
-
-@functools.cache
-def _say_padded(head_size: int) -> None:
-    logger.info(
-        "The NPU takes heads of %d, so those of %d are padded, in the KV cache too.",
-        HEAD_SIZE,
-        head_size,
-    )
+        out.copy_(batch.attend(query, keys, values, self.window, scale=self.scale))

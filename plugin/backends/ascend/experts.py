@@ -6,37 +6,40 @@ import torch_npu
 from torch import Tensor
 
 from ..experts import Experts
-from .limits import MAX_EXPERTS, limits
 
-# From the docs of the three operators.
-CUMULATIVE, ONE_OUTPUT, BY_ROWS, ROW_MAJOR_INDICES = 0, 2, 0, 2
+# Values of `expert_tokens_num_type` and `group_list_type`, of `split_item` and of `group_type`.
+COUNTS, ONE_OUTPUT, BY_ROWS = 1, 2, 0
 
 
 class AscendExperts(Experts):
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if (count := len(layer.w2_weight)) > MAX_EXPERTS:
-            limits.refuse(f"{count} experts on one device", "Add --enable-expert-parallel")
-
     @staticmethod
     def mix(layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-        # npu_grouped_matmul docs: the groups must cover every row. Another rank's row therefore
-        # goes through our first expert, and counts for nothing.
-        weights = weights.masked_fill(experts < 0, 0).to(x.dtype)
-        rows, places, ends, _ = torch_npu.npu_moe_init_routing_v2(
+        local = total = len(layer.w2_weight)
+        if layer.expert_map is not None:
+            # All other ranks' experts become one more, which lies outside the active range.
+            weights = weights.masked_fill(experts < 0, 0)
+            experts, total = experts.masked_fill(experts < 0, local), local + 1
+        rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
             x,
-            experts.clamp(min=0).int(),
-            expert_num=len(layer.w2_weight),
-            active_expert_range=[0, len(layer.w2_weight)],
+            experts.int(),
+            active_num=experts.numel(),
+            expert_num=total,
+            active_expert_range=[0, local],
             expert_tokens_num_flag=True,
-            expert_tokens_num_type=CUMULATIVE,
+            expert_tokens_num_type=COUNTS,
         )
 
         def product(rows: Tensor, matrices: Tensor) -> Tensor:
             return torch_npu.npu_grouped_matmul(
-                [rows], [matrices.mT], group_list=ends, split_item=ONE_OUTPUT, group_type=BY_ROWS
+                [rows],
+                [matrices.mT],
+                group_list=counts,
+                group_list_type=COUNTS,
+                split_item=ONE_OUTPUT,
+                group_type=BY_ROWS,
             )[0]
 
         results = product(torch_npu.npu_swiglu(product(rows, layer.w13_weight)), layer.w2_weight)
-        return torch_npu.npu_moe_finalize_routing(
-            results, None, None, None, weights, places, None, ROW_MAJOR_INDICES
-        )
+        # An inactive expert's place is -1, and rows past the counts hold garbage. The operator
+        # reads neither, since it skips a weight of 0.
+        return torch_npu.npu_moe_token_unpermute(results, places.abs(), weights.to(x.dtype))

@@ -2,11 +2,25 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
+from vllm.utils.math_utils import next_power_of_2
 
 from ..latent import LatentAttention
-from .attention import AscendAttentionBackend, Batch, split_cache, write
+from .attention import AscendAttentionBackend, Batch, split_cache, to_slots, write
 from .limits import LATENT_SIZES, limits
+
+
+def attend(batch: Batch, query: tuple[Tensor, ...], caches: list[Tensor], scale: float) -> Tensor:
+    """query: its latent and its rotary part, each [rows, heads, size]. caches: the same two."""
+    (latents, rotary_keys), heads = caches, query[0].shape[1]
+    if spare := next_power_of_2(heads) - heads:  # The operator takes no other count.
+        query = tuple(F.pad(part, (0, 0, 0, spare)) for part in query)
+    rotary: dict[str, Any] = {
+        "query_rope": query[1].contiguous(),
+        "key_rope": rotary_keys.flatten(2),
+    }
+    return batch.attend(query[0], latents, latents, scale=scale, **rotary)[:, :heads].contiguous()
 
 
 class AscendLatentBackend(AscendAttentionBackend):
@@ -18,10 +32,6 @@ class AscendLatentBackend(AscendAttentionBackend):
     def is_mla(cls) -> bool:
         return True
 
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        return spec
-
 
 class AscendLatentAttention(LatentAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -32,12 +42,9 @@ class AscendLatentAttention(LatentAttention):
     def do_kv_cache_update(
         self, latent: Tensor, rotary_key: Tensor, cache: Tensor, slot_mapping: Tensor, *_: Any
     ) -> None:
-        caches = split_cache(cache, LATENT_SIZES)
-        write(latent[:, None], rotary_key, caches, slot_mapping.clamp(min=0))
+        write(latent[:, None], rotary_key, split_cache(cache, LATENT_SIZES), to_slots(slot_mapping))
 
     def forward_mqa(
         self, query: tuple[Tensor, Tensor], cache: Tensor, batch: Batch, layer: Any
     ) -> tuple[Tensor, None]:
-        latents, rotary_keys = split_cache(cache, LATENT_SIZES)
-        rotary = {"query_rope": query[1].contiguous(), "key_rope": rotary_keys.flatten(2)}
-        return batch.attend(query[0], latents, latents, scale=self.scale, **rotary), None
+        return attend(batch, query, split_cache(cache, LATENT_SIZES), self.scale), None

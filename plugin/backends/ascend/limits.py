@@ -1,42 +1,57 @@
-"""What the NPU cannot do. FIA is `npu_fused_infer_attention_score`."""
+"""What the NPU cannot do.
+
+Sources: vllm-ascend 0.35, the C++ of CANN's ops-transformer, and the docs of torch_npu. FIA is the
+attention operator, `npu_fused_infer_attention_score`.
+"""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 
-from ..limits import ANOTHER_MODEL, Limit, Limits, flags
+from ..limits import ANOTHER_MODEL, Limit, Limits, about, flags
+from . import environment, graph_budget
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 
-# FIA docs, "query".
-DTYPES = [torch.bfloat16, torch.float16]
-# FIA docs, "PageAttention": a multiple of 128 where a request has several rows.
-BLOCK_SIZE = 128
-# FIA docs, "TND". The v2 docs rule out 192 with paging.
-HEAD_SIZE = 128
-MAX_REQUESTS = 4096
-# FIA docs, the table of axes and "num_key_value_heads".
-MAX_LENGTH, MAX_HEADS, MAX_GROUP = 262144, 256, 64
-# FIA docs, "MLA".
-LATENT_SIZES, LATENT_HEADS = (512, 64), (1, 2, 4, 8, 16, 32, 64, 128)
-# vllm-ascend's attention_v1.py verifies at most 16 rows a request. The docs give no limit.
-MAX_DRAFTS = 15
-# npu_grouped_matmul docs, "group_list".
+# FIA's C++: `CheckFAIQKV` and `CheckFAISinglePara`.
+DTYPES, MAX_HEAD_SIZE = [torch.bfloat16, torch.float16], 256
+# FIA's C++: `CheckFeatureHeadDim` and `CheckFeatureAxisInfo`.
+LATENT_SIZES, MAX_LATENT_HEADS = (512, 64), 128
+# vllm-ascend's attention_v1.py: the one block size that it uses, and 16 rows a verification.
+BLOCK_SIZE, MAX_DRAFTS = 128, 15
+# FIA's docs: "TND", the table of axes and "num_key_value_heads".
+MAX_REQUESTS, MAX_LENGTH, MAX_HEADS, MAX_GROUP = 4096, 262144, 256, 64
+# npu_grouped_matmul's docs, "group_list".
 MAX_EXPERTS = 1024
 # torch_npu's NpuVariables.h: A2 is 910B1 to 910B4, and A3 is 910_93xx. The plain 910B is older.
 CHIPS = re.compile(r"Ascend910(B\d|_93)")
-SPLIT = "Change --tensor-parallel-size"
+SPLIT = "Raise --tensor-parallel-size"
+FEWER_GRAPHS = (
+    "List fewer decode_cudagraph_capture_request_sizes in --compilation-config, "
+    "or add --enforce-eager"
+)
 
 
 class AscendLimits(Limits):
     backend = "Ascend"
-    # The host's model drafters keep a request's length on the device, and FIA takes it as a list.
+    # vLLM's model drafters keep a request's length on the device, and FIA takes it as a list.
     host_methods = ("ngram", "ngram_gpu")
+
+    def check(self, config: VllmConfig) -> None:
+        super().check(config)
+        models = [(config.model_config, config.parallel_config)]
+        if spec := config.speculative_config:
+            models.append((spec.draft_model_config, spec.draft_parallel_config))
+        for model, parallel in models:
+            if model is not None:
+                with about(model):
+                    self.enforce(self.of_sizes(model, parallel))
 
     def of_engine(self, config: VllmConfig) -> Iterator[Limit]:
         yield from super().of_engine(config)
@@ -46,6 +61,13 @@ class AscendLimits(Limits):
             "Lower --max-num-seqs",
         )
         yield from flags(config.cache_config, "enable_extensible_kv_cache")
+        with_graphs = bool(config.compilation_config.cudagraph_mode)
+        yield from environment.conflicts(with_graphs)
+        if with_graphs:
+            planned = graph_budget.planned(config)
+            affordable = graph_budget.affordable(config.parallel_config)
+            what = f"{planned} graphs, since a device has streams for {affordable} in this layout"
+            yield planned > affordable, what, FEWER_GRAPHS
 
     def of_model(self, model: ModelConfig) -> Iterator[Limit]:
         yield from super().of_model(model)
@@ -66,22 +88,34 @@ class AscendLimits(Limits):
             f"Set num_speculative_tokens to {MAX_DRAFTS} or less",
         )
 
+    def of_sizes(self, model: ModelConfig, parallel: ParallelConfig) -> Iterator[Limit]:
+        """The limits on one device's share of a model."""
+        text, heads = model.hf_text_config, model.get_num_attention_heads(parallel)
+        yield from self.of_soft_cap(getattr(text, "attn_logit_softcapping", 0))
+        if model.use_mla:
+            yield from self.of_latent_heads(heads, (text.kv_lora_rank, text.qk_rope_head_dim))
+        else:
+            yield from self.of_heads(heads, model.get_num_kv_heads(parallel), model.get_head_size())
+        experts = model.get_num_experts()
+        if parallel.enable_expert_parallel:
+            experts = math.ceil(experts / parallel.world_size_across_dp)
+        yield (
+            experts > MAX_EXPERTS,
+            f"{experts} experts on one device",
+            "Add --enable-expert-parallel, or more devices",
+        )
+
+    def of_soft_cap(self, soft_cap: float) -> Iterator[Limit]:
+        yield soft_cap, "capped attention scores", ANOTHER_MODEL
+
     def of_heads(self, heads: int, kv_heads: int, head_size: int) -> Iterator[Limit]:
-        yield head_size > HEAD_SIZE, f"a head size of {head_size}", ANOTHER_MODEL
+        yield head_size > MAX_HEAD_SIZE, f"a head size of {head_size}", ANOTHER_MODEL
         yield heads > MAX_HEADS, f"{heads} attention heads on one device", SPLIT
         yield heads > MAX_GROUP * kv_heads, f"{heads // kv_heads} heads for each KV head", SPLIT
 
-    def of_window(self, window: int | None, max_model_len: int) -> Iterator[Limit]:
-        # FIA docs, "pre_tokens" and "sparse_mode": both are ignored in a step of one row.
-        yield (
-            window and window < max_model_len,
-            "a sliding window that is shorter than the context",
-            f"Set --max-model-len to {window} or less",
-        )
-
-    def of_latent_heads(self, heads: int, sizes: tuple[int, int]) -> Iterator[Limit]:
+    def of_latent_heads(self, heads: int, sizes: tuple[int, ...]) -> Iterator[Limit]:
         yield sizes != LATENT_SIZES, f"latent and rotary sizes of {sizes}", ANOTHER_MODEL
-        yield heads not in LATENT_HEADS, f"{heads} latent attention heads on one device", SPLIT
+        yield heads > MAX_LATENT_HEADS, f"{heads} latent attention heads on one device", SPLIT
 
     def of_chip(self, name: str) -> Iterator[Limit]:
         yield not CHIPS.match(name), f"the {name}", "Use an Atlas A2 or A3, or VOLLEY_BACKEND=cpu"

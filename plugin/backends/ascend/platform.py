@@ -10,10 +10,12 @@ from torch_npu import npu
 from ... import backends
 from ...runtime import logger, start_worker
 from ..platform import BasePlatform
+from . import environment, graph_budget
 from .limits import BLOCK_SIZE, DTYPES, limits
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.config.compilation import CUDAGraphCaptureDefaults
 
 
 class AscendPlatform(BasePlatform):
@@ -42,17 +44,16 @@ class AscendPlatform(BasePlatform):
         if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
             logger.info("The NPU takes blocks of %d tokens, not %d.", BLOCK_SIZE, cache.block_size)
         cache.block_size = BLOCK_SIZE
-        if vllm_config.speculative_config is not None:
-            # Attention takes lengths from the host, so it must know how many drafts were kept.
-            vllm_config.scheduler_config.async_scheduling = False
+        environment.set_defaults()
         vllm_config.kernel_config.enable_jit_warmup = False  # That one is for CUDA's kernels.
         super().check_and_update_config(vllm_config)
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from . import host_kernels
+        from . import host_kernels, sampling
 
         host_kernels.install()
+        sampling.install()
         start_worker()
 
     @classmethod
@@ -62,6 +63,19 @@ class AscendPlatform(BasePlatform):
     @classmethod
     def support_static_graph_mode(cls) -> bool:
         return True
+
+    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        return CUDAGraphCaptureDefaults(
+            max_prefill_tokens=0,
+            max_decode_requests=graph_budget.MAX_REQUESTS,
+            max_decode_tokens=graph_budget.MAX_TOKENS,
+        )
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        return graph_budget.request_counts(max_requests)
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

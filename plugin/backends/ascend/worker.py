@@ -1,6 +1,5 @@
-"""The worker: its device, its kernels and its warm-up. Memory profiling is the host's."""
+"""The worker: its device, its kernels and its warm-up. Memory profiling is vLLM's."""
 
-import os
 from typing import Any
 
 import torch
@@ -15,20 +14,20 @@ from ...ops import ascend
 from ...runtime import logger
 from ...spec_decode.startup import announce
 from ..worker import BaseWorker
-from . import layers
+from . import environment, layers
 from .limits import limits
+from .runner import ExactLengthsRunner
 
 
 class AscendWorker(BaseWorker):
     limits = limits
 
     def open_device(self) -> None:
+        environment.set_defaults()  # Under Ray, a worker inherits nothing from the engine.
         self.device = choose_device(self.parallel_config.assigned_physical_gpu_ids, self.local_rank)
-        self.local_rank: int = self.device.index  # The host's groups take their device from this.
+        self.local_rank: int = self.device.index  # vLLM's groups take their device from this.
         npu.set_device(self.device)
         limits.enforce(limits.of_chip(npu.get_device_name(self.device.index)))
-        # Without this, triton-ascend refuses the sampler's grids, which pass 65,535 programs.
-        os.environ.setdefault("TRITON_ALL_BLOCKS_PARALLEL", "1")
         layers.install()
         for name, problem in (problems := ascend.install(self.device)).items():
             logger.warning(
@@ -45,10 +44,15 @@ class AscendWorker(BaseWorker):
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
         super()._init_workspace_and_model_runner()
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
-        """Graphs are planned here, within a limit that the host sized for the target's rows.
+    def _make_model_runner(self) -> Any:
+        if self.speculative_config is not None and self.scheduler_config.async_scheduling:
+            return ExactLengthsRunner(self.vllm_config, self.device)
+        return super()._make_model_runner()
 
-        A parallel draft pass has nearly twice as many. The host checks its own value again later.
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """Graphs are planned here, within a limit that vLLM sized for the target's rows.
+
+        A parallel draft pass has nearly twice as many. vLLM checks its own value again later.
         """
         compilation = self.compilation_config
         limit = compilation.max_cudagraph_capture_size

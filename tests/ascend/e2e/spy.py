@@ -3,6 +3,7 @@
 from unittest import mock
 
 import torch_npu
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from tests.e2e.spy import DraftSpy
 
@@ -42,6 +43,14 @@ class NpuSpy(DraftSpy):
         elif fault == "stale pointer":
             builder = self.model_runner.attn_groups[0][0].get_metadata_builder()
             mock.patch.object(builder, "slots", builder.slots.clone()).start()
+        elif fault == "the scheduler's lengths":
+            vllms = GPUModelRunner.update_requests
+            mock.patch.object(type(self.model_runner), "update_requests", vllms).start()
+
+    def graphs_captured_and_planned(self):
+        from vllm_volley.backends.ascend import graph_budget
+
+        return len(torch_npu.graphs.streams), graph_budget.planned(self.vllm_config)
 
     def kernel_problems(self):
         from vllm_volley.ops import ascend

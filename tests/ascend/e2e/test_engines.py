@@ -1,15 +1,18 @@
 """Engines on the Ascend backend, against the CPU backend."""
 
+import contextlib
+
 import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.ascend.e2e import cpu_peer
+from tests.ascend.e2e import cpu_peer, variants
 from tests.ascend.e2e.conftest import STAND_IN, stand_in_only
 from tests.e2e import drafting, scripted
 from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
 from tests.e2e.multicard.cluster import cluster
-from tests.models import DEEPSEEK, make_speaking, make_tiny
+from tests.e2e.test_doctor import volley as volley_command
+from tests.models import DEEPSEEK, add_tokenizer, make_speaking, make_tiny
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -25,7 +28,14 @@ ON_NPU = {
     "kv_cache_memory_bytes": 1 << 25,
 }
 # For each drafter, what a decoding step takes: its waits for the device, and its graph updates.
-STEPS = {None: (0, 1), "sequential": (1, 1 + K), "pard": (0, 2), "p-eagle": (0, 2)}
+# Under async scheduling, one wait is for the number of drafts that the last step rejected.
+STEPS = {None: (0, 1), "sequential": (2, 1 + K), "pard": (1, 2), "p-eagle": (1, 2)}
+# Interleaved rotary pairs, a window in two layers of three, and heads of a size other than 128.
+WINDOWED = {"model_type": "cohere2", "logit_scale": 1.0, "hidden_size": 192, "head_dim": 96}
+WINDOWED |= {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 20}
+WINDOWED |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+# Neither its 6 heads nor half of them are a power of two.
+EXPERTS = DEEPSEEK | {"num_attention_heads": 6, "num_key_value_heads": 6}
 
 
 def npu_engine(model, **arguments):
@@ -54,6 +64,7 @@ def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
     drafter = kind and drafting.KINDS[kind](tmp_path, target)
     with npu_engine(target, speculative_config=kind and volley(drafter.path)) as llm:
         assert llm.collective_rpc("kernel_problems") == [[]]
+        assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
         first = answers(llm)
         check(target, PROMPTS, first)
         if STAND_IN:
@@ -62,7 +73,8 @@ def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
             (steps,) = llm.collective_rpc("counted_steps")
             decoding = [tuple(counts) for is_decoding, *counts in steps if is_decoding]
             assert len(decoding) > 2
-            assert set(decoding[:-1]) == {STEPS[kind]}  # The last may have no use for drafts.
+            # The first may follow a step with no drafts, and the last may have no use for any.
+            assert set(decoding[1:-1]) == {STEPS[kind]}
             assert max(waits for _, waits, _ in steps) == STEPS[kind][0]
         if kind:
             _, steps = drafting.watch(llm, PROMPTS, greedy(COUNT), first)
@@ -76,24 +88,45 @@ def test_the_default_options_give_the_cpus_answers_as_k_changes(
 ):
     scripted.use(monkeypatch, tmp_path)(0, 0, 0, K, 2, 0, 0, 1, K)
     spec = volley(make_tiny(tmp_path, **drafting.PARD), adaptive=True, copy_repeats=True)
-    with npu_engine(target, speculative_config=spec) as llm:
+    with npu_engine(target, speculative_config=spec, compilation_config={}) as llm:
         check(target, PROMPTS, answers(llm))
         assert acceptance(llm) > 0.05
+        if STAND_IN:
+            ((captured, planned),) = llm.collective_rpc("graphs_captured_and_planned")
+            assert 0.8 * planned <= captured <= planned
+
+
+def test_windows_interleaved_rotary_and_other_head_sizes_give_the_cpus_answers(
+    check, tmp_path_factory
+):
+    model = make_tiny(tmp_path_factory.mktemp("windowed"), **WINDOWED)
+    drafter = make_tiny(tmp_path_factory.mktemp("drafter"), **drafting.PARD, head_dim=256)
+    with npu_engine(model, speculative_config=volley(drafter)) as llm:
+        check(model, PROMPTS, answers(llm))
 
 
 @stand_in_only
-def test_a_missed_update_or_a_stale_pointer_changes_the_answers(target, check):
-    with npu_engine(target, enable_prefix_caching=False) as llm:
+def test_a_missed_update_a_stale_pointer_or_an_inexact_length_changes_the_answers(
+    target, check, tmp_path
+):
+    spec = volley(make_tiny(tmp_path, **drafting.PARD))
+    with npu_engine(target, speculative_config=spec, enable_prefix_caching=False) as llm:
         assert llm.collective_rpc("kernel_problems") == [["batch_memcpy", "lay_out_draft"]]
-        for fault in ("missed update", "stale pointer"):
+        faults = None, "missed update", "stale pointer", "the scheduler's lengths"
+        harmless = []
+        for seed, fault in enumerate(faults):
+            # New prompts each time, or a reused block could still hold the right keys.
+            prompts = tiny_prompts([1, 5, 17, 30], seed)
             llm.collective_rpc("spoil_graphs", args=(fault,))
-            wrong = answers(llm)
-            with pytest.raises(AssertionError):
-                check(target, PROMPTS, wrong)
+            found = tokens_of(generate(llm, prompts, greedy(COUNT)))
+            with contextlib.suppress(AssertionError):
+                check(target, prompts, found)
+                harmless.append(fault)
+        assert harmless == [None]
 
 
-def test_eager_mode_profiles_its_memory_and_reuses_a_cached_prefix(target, check):
-    settings = {"enforce_eager": True, "kv_cache_memory_bytes": None}
+def test_eager_synchronous_mode_profiles_its_memory_and_reuses_a_cached_prefix(target, check):
+    settings = {"enforce_eager": True, "async_scheduling": False, "kv_cache_memory_bytes": None}
     with npu_engine(target, speculative_config=volley(None), **settings) as llm:
         answers(llm)
         results = generate(llm, PROMPTS, greedy(COUNT))
@@ -105,11 +138,26 @@ def test_eager_mode_profiles_its_memory_and_reuses_a_cached_prefix(target, check
 def test_experts_and_latent_attention_on_two_devices_give_the_cpus_answers(
     layout, check, tmp_path_factory
 ):
-    model = make_tiny(tmp_path_factory.getbasetemp() / "deepseek", **DEEPSEEK)
-    spec = volley(make_tiny(tmp_path_factory.mktemp("drafter"), **drafting.PARD))
+    model = make_tiny(tmp_path_factory.getbasetemp() / "deepseek", **EXPERTS)
+    drafter = make_tiny(tmp_path_factory.mktemp("drafter"), **drafting.PARD)
     prompts = PROMPTS[1:4]  # The ranks get different amounts of work, so one ends up idle.
-    with cluster(model, layout, speculative_config=spec, **ON_NPU) as run:
+    with (
+        variants.recorded() as used,
+        cluster(model, layout, speculative_config=volley(drafter), **ON_NPU) as run,
+    ):
         check(model, prompts, run(*((it, greedy(COUNT), rank) for rank, it in enumerate(prompts))))
+    if layout[1] == 1:
+        return
+
+    # The doctor, given the same models, must try all that this engine called.
+    with variants.recorded() as tried:
+        models = add_tokenizer(model), "--draft", add_tokenizer(drafter)
+        result = volley_command("doctor", *models, "-tp", "2")
+    assert result.returncode == 0, result.stdout
+    assert "HCCL on 2 devices, eagerly and in a graph; matches" in result.stdout
+    if STAND_IN:
+        assert len({name for name, *_ in used}) == 10
+        assert not used - tried
 
 
 @pytest.mark.parametrize("rule", ["rejection", "typical"])

@@ -1,23 +1,39 @@
 """What is refused or adjusted before any work is done, and which device a worker takes."""
 
+import itertools
+import os
 from importlib import import_module
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 
 from tests.ascend.e2e.conftest import stand_in_only
 from tests.e2e.engines import volley
-from tests.e2e.test_doctor import volley as volley_command
-from tests.models import make_tiny
+from tests.models import DEEPSEEK, TINY
+from vllm_volley.backends.ascend import graph_budget
 from vllm_volley.backends.ascend.limits import limits
 
 
+def save_config(folder, model_type="llama", **config):
+    """A tiny model with no weights."""
+    config = AutoConfig.for_model(model_type, **TINY | config)
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+def heads(count, kv_count):
+    return {"num_attention_heads": count, "num_key_value_heads": kv_count, "hidden_size": 2 * count}
+
+
 def configure(folder, model=(), **arguments):
-    path = make_tiny(folder, **dict(model))
+    path = save_config(folder, **dict(model))
     return EngineArgs(path, skip_tokenizer_init=True, **arguments).create_engine_config()
 
 
@@ -44,25 +60,103 @@ def test_the_block_size_and_a_checkpoints_float32_are_adjusted(tmp_path):
     assert logger.info.call_count == 1
 
 
+@pytest.mark.parametrize("role", ["target", "drafter"])
 @pytest.mark.parametrize(
-    ("layer", "message"),
+    ("model", "message"),
     [
-        ({"head_size": 256}, "a head size of 256"),
-        ({"num_heads": 130}, "65 heads for each KV head"),
-        ({"num_heads": 258, "num_kv_heads": 258}, "258 attention heads on one device"),
-        ({"sliding_window": 100}, "Set --max-model-len to 100 or less"),
-        ({"logits_soft_cap": 50.0}, "capped attention scores"),
-        ({"kv_lora_rank": 256, "head_size": 320}, r"sizes of \(256, 64\)"),
-        ({"kv_lora_rank": 512, "head_size": 576}, "6 latent attention heads"),
+        ({"head_dim": 272}, "a head size of 272"),
+        (heads(130, 2), "65 heads for each KV head"),
+        (heads(258, 258), "258 attention heads on one device"),
+        ({"model_type": "gemma2"}, "capped attention scores"),
+        (DEEPSEEK | {"kv_lora_rank": 256}, r"sizes of \(256, 64\)"),
+        (DEEPSEEK | heads(130, 130), "130 latent attention heads"),
+        (DEEPSEEK | {"n_routed_experts": 1028}, "1028 experts on one device"),
     ],
 )
-def test_attention_that_the_operator_cannot_run_is_refused(layer, message, tmp_path):
-    from vllm_volley.backends.ascend import attention, latent
+def test_a_model_that_the_operators_cannot_run_is_refused_by_its_config(
+    role, model, message, tmp_path
+):
+    path = save_config(tmp_path / "refused", **model)
+    if role == "drafter":
+        arguments = {"model": save_config(tmp_path / "target"), "speculative_config": volley(path)}
+    else:
+        arguments = {"model": path}
+    with pytest.raises(ValueError, match=f"The {role} .* cannot run.*{message}"):
+        EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
 
-    kind = latent.AscendLatentAttention if "kv_lora_rank" in layer else attention.AscendAttention
-    settings = {"num_heads": 6, "num_kv_heads": 2, "head_size": 64, "scale": 1.0} | layer
-    with set_current_vllm_config(configure(tmp_path)), pytest.raises(ValueError, match=message):
-        kind(**settings)
+
+def test_expert_parallelism_lifts_the_limit_on_experts(tmp_path):
+    model = DEEPSEEK | {"n_routed_experts": 1028}
+    config = configure(tmp_path, model, tensor_parallel_size=2, enable_expert_parallel=True)
+    assert config.model_config.get_num_experts() == 1028
+
+
+def test_a_layer_with_sizes_of_its_own_is_refused_as_it_is_built(tmp_path):
+    from vllm_volley.backends.ascend.attention import AscendAttention
+
+    with set_current_vllm_config(configure(tmp_path)), pytest.raises(ValueError, match="of 512"):
+        AscendAttention(num_heads=6, num_kv_heads=2, head_size=512, scale=1.0)
+
+
+@pytest.mark.parametrize("requests", [1, 7, 256, 4096])
+@pytest.mark.parametrize("num_drafts", [4, 15])
+def test_the_default_graphs_fit_the_streams_of_the_costliest_layout(
+    requests, num_drafts, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HCCL_OP_EXPANSION_MODE", "HOST")
+    layout = SimpleNamespace(
+        tensor_parallel_size=2, data_parallel_size=2, enable_expert_parallel=True
+    )
+    spec = volley(save_config(tmp_path / "drafter"), num_drafts, adaptive=True)
+    steps = {"max_num_seqs": requests, "max_num_batched_tokens": 8192}
+    config = configure(tmp_path, speculative_config=spec, **steps)
+    sizes = config.compilation_config.decode_cudagraph_capture_request_sizes
+    assert len(sizes) <= 18
+    assert (sizes[0], sizes[-1]) == (1, min(requests, 512))
+    assert all(3 * (before + 1) > 2 * size for before, size in itertools.pairwise(sizes))
+    assert graph_budget.planned(config) <= 162 < graph_budget.affordable(layout)
+
+
+def test_more_graphs_than_there_are_streams_for_are_refused(tmp_path):
+    spec = volley(save_config(tmp_path / "drafter"), adaptive=True)
+    settings = {"speculative_config": spec, "max_num_seqs": 128, "max_num_batched_tokens": 8192}
+    sizes = {"decode_cudagraph_capture_request_sizes": list(range(1, 129))}
+    configure(tmp_path, compilation_config=sizes, **settings)
+    with pytest.raises(ValueError, match="1152 graphs, since a device has streams for 880"):
+        configure(tmp_path, compilation_config=sizes, tensor_parallel_size=2, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("TASK_QUEUE_ENABLE", "2"),
+        ("PYTORCH_NPU_ALLOC_CONF", "page_size:1g, pin_memory_expandable_segments: True"),
+    ],
+)
+def test_a_variable_that_breaks_capture_is_refused_with_graphs_only(
+    name, value, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(name, value)
+    configure(tmp_path, enforce_eager=True)
+    with pytest.raises(ValueError, match=f"{name}.* or add --enforce-eager"):
+        configure(tmp_path)
+
+
+def test_the_allocator_and_hccl_get_defaults_unless_the_user_chose(tmp_path):
+    with mock.patch.dict(os.environ):
+        for name in ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "HCCL_OP_EXPANSION_MODE"):
+            os.environ.pop(name, None)
+        with mock.patch.dict(os.environ):
+            configure(tmp_path)
+            assert os.environ["PYTORCH_NPU_ALLOC_CONF"] == "expandable_segments:True"
+            assert os.environ["HCCL_OP_EXPANSION_MODE"] == "AIV"
+        os.environ.update(PYTORCH_ALLOC_CONF="max_split_size_mb:64", HCCL_OP_EXPANSION_MODE="HOST")
+        configure(tmp_path)
+        assert "PYTORCH_NPU_ALLOC_CONF" not in os.environ
+        assert os.environ["HCCL_OP_EXPANSION_MODE"] == "HOST"
+        os.environ["PYTORCH_NPU_ALLOC_CONF"] = "expandable_segments:True"
+        with pytest.raises(ValueError, match="Unset one of them"):
+            configure(tmp_path)
 
 
 def test_only_atlas_a2_and_a3_are_taken():
@@ -87,8 +181,7 @@ def open_device(config, local_rank, rank):
 
 @stand_in_only
 def test_ranks_8_to_15_of_two_machines_take_devices_0_to_7(tmp_path):
-    heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "hidden_size": 64}
-    config = configure(tmp_path, heads, tensor_parallel_size=16, nnodes=2, node_rank=1)
+    config = configure(tmp_path, heads(16, 16), tensor_parallel_size=16, nnodes=2, node_rank=1)
     assert [open_device(config, rank - 8, rank) for rank in range(8, 16)] == list(range(8))
 
 
@@ -100,9 +193,3 @@ def test_only_the_visible_devices_are_used(tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5")
     with pytest.raises(ValueError, match="more NPUs than the 1 that are visible"):
         open_device(config, 1, 1)
-
-
-def test_the_doctor_finds_every_kernel_right():
-    result = volley_command("doctor")
-    assert result.returncode == 0, result.stdout
-    assert result.stdout.count("; matches its reference") == 8

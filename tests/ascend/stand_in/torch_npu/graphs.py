@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import weakref
 from types import SimpleNamespace
 
 import torch
@@ -9,9 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from torch_npu import device
+from torch_npu.rules import VLLM_ASCEND, rules_of
 
 _captured = []
 num_updates = 0
+STREAMS = 2048
+# For each live graph, the streams that it holds.
+streams = weakref.WeakKeyDictionary()
 
 
 class Stream(torch.Stream):
@@ -74,9 +80,13 @@ class NPUGraph:
         global num_updates
         assert self.auto_dispatch_capture
         assert self.is_waiting, "only an update after its replay is emulated"
-        (changes,), self.is_waiting = cpu_update_input, False
-        for _, _, kwargs, _ in self.tasks:
-            kwargs.update({name: value for name, value in changes.items() if name in kwargs})
+        calls = [kwargs for function, _, kwargs, _ in self.tasks if "attention" in str(function)]
+        changes = cpu_update_input * len(calls) if len(cpu_update_input) == 1 else cpu_update_input
+        require = rules_of("torch_npu", "npu/graphs.py, update_capture_record")
+        require(len(changes) == len(calls), "one update for all attention calls, or one for each")
+        for kwargs, change in zip(calls, changes, strict=True):
+            kwargs.update({name: list(value) for name, value in change.items() if name in kwargs})
+        self.is_waiting = False
         num_updates += 1
         self._run()
 
@@ -89,8 +99,22 @@ class NPUGraph:
                     old.copy_(new)
 
 
+def _take_streams(npu_graph):
+    """One for the graph, and one or two for each process group that it uses."""
+    arguments = (it for _, args, _, _ in npu_graph.tasks for it in args)
+    groups = {id(it) for it in arguments if isinstance(it, torch.distributed.ProcessGroup)}
+    needed = 1 + len(groups) * (1 if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV" else 2)
+    require = rules_of(VLLM_ASCEND, "update_aclgraph_sizes in 0.11, and compilation/acl_graph.py")
+    require(sum(streams.values()) + needed <= STREAMS, "error code is 207008: no stream is left")
+    streams[npu_graph] = needed
+
+
 @contextlib.contextmanager
 def graph(npu_graph, pool=None, stream=None, auto_dispatch_capture=False):
+    require = rules_of("torch_npu", "libtorch_npu.so")
+    require(os.environ.get("TASK_QUEUE_ENABLE") != "2", "task queue")
+    options = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
+    require("pin_memory_expandable_segments:True" not in options, "pinned segments")
     npu_graph.auto_dispatch_capture = auto_dispatch_capture
     _captured.append(npu_graph)
     device.capturing.value = 1
@@ -100,3 +124,4 @@ def graph(npu_graph, pool=None, stream=None, auto_dispatch_capture=False):
     finally:
         device.capturing.value = 0
         _captured.pop()
+    _take_streams(npu_graph)

@@ -1,6 +1,6 @@
-"""The operators, with the real wheel's schemas, as its API reference describes them.
+"""The operators, with the real wheel's schemas and the rules of Atlas A2 and A3 (see `rules.py`).
 
-Each enforces the reference's limits for Atlas A2 and A3. An argument that is not emulated raises.
+An argument that is not emulated raises.
 """
 
 import itertools
@@ -12,8 +12,25 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_npu import device
+from torch_npu.rules import CANN, DOCS, OP_PLUGIN, VLLM_ASCEND, emulated, rules_of
 
 HALVES = torch.float16, torch.bfloat16
+FLOATS = *HALVES, torch.float32
+LAYOUTS = [
+    "BSH",
+    "BSND",
+    "BNSD",
+    "TND",
+    "NTD",
+    "NSD",
+    "BNSD_BSND",
+    "BSH_BNSD",
+    "BSND_BNSD",
+    "NTD_TND",
+    "TND_NTD",
+]
+LAYOUTS += ["BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"]
+UNLIMITED = 2**31 - 1
 NAMES = []
 _schemas = Path(os.environ["STAND_IN_SCHEMAS"]).read_text()
 _library = torch.library.Library("npu", "DEF")
@@ -27,6 +44,7 @@ def operator(function):
         assert not any(tensor.is_cpu for tensor in tensors), f"{name} was given a CPU tensor"
         results = function(*device.on_cpu(args), **device.on_cpu(kwargs))
         key = name, tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+        key += (tuple(it for it in kwargs.values() if isinstance(it, int | str)),)
         device.record("call", key, lambda: device.describe((args, kwargs, results)))
         return tree_map_only(torch.Tensor, lambda it: it.to("npu", non_blocking=True), results)
 
@@ -43,6 +61,27 @@ def one_dtype(*tensors):
     return len({tensor.dtype for tensor in tensors if tensor is not None}) == 1
 
 
+def _check_plain_heads(query, key, value, kv_heads, sparse_mode, atten_mask):
+    require = rules_of(CANN, "fused_infer_attention_score_tiling.cpp, CheckFAIAvailability")
+    size = query.shape[2]
+    require(key.shape[2] == value.shape[2] == kv_heads * size, "one head size for Q, K and V")
+    require(size <= 256, "heads of at most 256")
+    require(key.shape[1] <= 512, "blocks of at most 512")
+    require(sparse_mode != 0 or atten_mask is None, "no mask in mode 0")
+    require = rules_of(DOCS, "npu_fused_infer_attention_score")
+    require(query.shape[1] <= min(256, 64 * kv_heads), "at most 256 heads, and 64 for a KV head")
+
+
+def _check_latent_heads(query, key, value, kv_heads, query_rope, key_rope):
+    require = rules_of(CANN, "fused_infer_attention_score_tiling_check_feature.cpp")
+    emulated(query.shape[2] == key.shape[2] == value.shape[2] == 512, "the absorbed form of MLA")
+    require(kv_heads == 1, "one latent KV head")
+    require(query.shape[1] in (1, 2, 4, 8, 16, 32, 64, 128), "a power of two of latent heads")
+    shapes = (*query.shape[:2], 64), (*key.shape[:2], 64)
+    require((query_rope.shape, key_rope.shape) == shapes, "rotary parts of 64")
+    require(key.shape[1] <= 1024, "blocks of at most 1024")
+
+
 @operator
 def npu_fused_infer_attention_score(
     query,
@@ -57,125 +96,148 @@ def npu_fused_infer_attention_score(
     key_rope=None,
     num_heads=1,
     scale=1.0,
+    pre_tokens=UNLIMITED,
+    next_tokens=UNLIMITED,
     input_layout="BSH",
     num_key_value_heads=0,
     sparse_mode=0,
     block_size=0,
 ):
-    assert (input_layout, key.ndim) == ("TND", 3), "only TND over a BnBsH cache is emulated"
-    assert contiguous(query, key, value, atten_mask, block_table, query_rope, key_rope)
-    assert query.dtype in HALVES
-    assert one_dtype(query, key, value, query_rope, key_rope)
-    (rows, heads, size), kv_heads = query.shape, num_key_value_heads or num_heads
-    assert heads == num_heads <= 256
-    assert heads % kv_heads == 0
-    assert key.shape == value.shape == (len(key), block_size, kv_heads * size)
-    assert block_size in (128, 256, 384, 512)
-    assert kv_heads * size <= 65535
+    require = rules_of(OP_PLUGIN, "FusedInferAttentionScoreKernelNpuOpApi.cpp")
+    require(input_layout in LAYOUTS, "layout")
+    emulated(input_layout == "TND" and block_table is not None, "TND over a paged cache")
+    require(query.ndim == 3, "query rank")
+    require(value.ndim in (3, 4, 5), "cache rank")
+    emulated(key.ndim == value.ndim == 3, "a cache of [blocks, block, heads * size]")
+    emulated(sparse_mode in (0, 3, 4), "modes 0, 3 and 4")
+
+    require = rules_of(CANN, "fused_infer_attention_score_tiling.cpp")
+    kv_heads = num_key_value_heads or num_heads
+    require(query.dtype in HALVES, "float16 or bfloat16")
+    require(one_dtype(query, key, value, query_rope, key_rope), "one dtype")
+    require(query.shape[1] == num_heads and num_heads % kv_heads == 0, "the stated heads")
+    require(key.shape[1] == block_size and block_size % 16 == 0, "the stated block, of 16s")
+    require(actual_seq_lengths[-1] == len(query), "query ends that cover every row")
+    require(sparse_mode == 0 or atten_mask is not None, "a mask in modes 3 and 4")
+    require(sparse_mode == 0 or atten_mask.shape == (2048, 2048), "a mask of 2048 by 2048")
+    require(sparse_mode != 4 or pre_tokens >= -next_tokens, "a band that is not empty")
     if query_rope is None:
-        assert key_rope is None
-        assert size in (128, 192)
-        assert heads // kv_heads <= 64
+        _check_plain_heads(query, key, value, kv_heads, sparse_mode, atten_mask)
     else:
-        assert (size, kv_heads) == (512, 1), "only the absorbed form of MLA is emulated"
-        assert heads in (1, 2, 4, 8, 16, 32, 64, 128)
-        assert (query_rope.shape, key_rope.shape) == ((rows, heads, 64), (*key.shape[:2], 64))
-    assert (block_table.dtype, block_table.ndim) == (torch.int32, 2)
-    assert len(actual_seq_lengths) == len(actual_seq_lengths_kv) == len(block_table) <= 4096
-    assert actual_seq_lengths[-1] == rows
-    counts = [-(-length // block_size) for length in actual_seq_lengths_kv]
-    assert max(counts) <= block_table.shape[1]
-    assert sum(counts) <= len(key)
-    assert max(actual_seq_lengths_kv) <= 262144
-    assert sparse_mode in (0, 3), "only these modes are emulated"
-    if sparse_mode == 3:
-        assert atten_mask.dtype in (torch.bool, torch.int8, torch.uint8)
-        assert atten_mask.shape[-2:] == (2048, 2048)
+        _check_latent_heads(query, key, value, kv_heads, query_rope, key_rope)
 
-    out = torch.empty_like(query)
+    require = rules_of(DOCS, "npu_fused_infer_attention_score")
+    tensors = query, key, value, atten_mask, block_table, query_rope, key_rope
+    require(contiguous(*tensors), "contiguous tensors")
+    require((block_table.dtype, block_table.ndim) == (torch.int32, 2), "an int32 block table")
+    counts = {len(it) for it in (actual_seq_lengths, actual_seq_lengths_kv, block_table)}
+    require(len(counts) == 1 and len(block_table) <= 4096, "one count of requests, up to 4096")
+    longest = min(block_table.shape[1] * block_size, 262144)
+    require(max(actual_seq_lengths_kv) <= longest, "lengths within the block table")
+    if sparse_mode:
+        require(atten_mask.dtype in (torch.bool, torch.int8, torch.uint8), "a mask of bytes")
+        corner = atten_mask[:256, :256].bool()
+        require(
+            corner.equal(torch.ones_like(corner).triu(1)), "a mask that is 1 above its diagonal"
+        )
+
+    # As in CANN's kernel, a row sees from `before` keys before its own to `after` after.
+    limits = {0: (UNLIMITED, UNLIMITED), 3: (UNLIMITED, 0), 4: (pre_tokens, next_tokens)}
+    (before, after), out = limits[sparse_mode], torch.empty_like(query)
     spans = itertools.pairwise([0, *actual_seq_lengths])
-    for (begin, end), length, count, table in zip(
-        spans, actual_seq_lengths_kv, counts, block_table, strict=True
-    ):
+    for (begin, end), length, table in zip(spans, actual_seq_lengths_kv, block_table, strict=True):
+        blocks = table[: -(-length // block_size)]
         assert 0 <= end - begin <= length
-        assert (table[:count] >= 0).all()
+        assert (blocks >= 0).all()
 
-        def seen(cache, blocks=table[:count], length=length):
-            flat = cache[blocks].flatten(0, 1)[:length].float().unflatten(1, (kv_heads, -1))
-            return flat.repeat_interleave(heads // kv_heads, dim=1)
+        def seen(cache, blocks=blocks, length=length):
+            return cache[blocks].flatten(0, 1)[:length].float().unflatten(1, (kv_heads, -1))
 
-        scores = torch.einsum("qhd,khd->hqk", query[begin:end].float(), seen(key))
-        if query_rope is not None:
-            scores += torch.einsum("qhd,khd->hqk", query_rope[begin:end].float(), seen(key_rope))
-        if sparse_mode == 3:  # The triangle meets the bottom right corner. A 1 hides a key.
-            assert length <= 2048, "longer contexts are not emulated"
-            hidden = atten_mask[length - (end - begin) : length, :length]
-            scores.masked_fill_(hidden.bool(), -torch.inf)
-        out[begin:end] = torch.einsum("hqk,khd->qhd", (scores * scale).softmax(-1), seen(value))
-    return out, torch.zeros(1)
+        def score(rows, cache, span=slice(begin, end), seen=seen):
+            grouped = rows[span].float().unflatten(1, (kv_heads, -1))
+            return torch.einsum("qhgd,khd->hgqk", grouped, seen(cache))
+
+        scores = score(query, key) + (0 if query_rope is None else score(query_rope, key_rope))
+        back = torch.arange(length - (end - begin), length)[:, None] - torch.arange(length)
+        weights = (scores * scale).masked_fill((back > before) | (-back > after), -torch.inf)
+        mixed = torch.einsum("hgqk,khd->qhgd", weights.softmax(-1), seen(value))
+        out[begin:end] = mixed.flatten(1, 2)
+    return out, torch.zeros(0)
 
 
 @operator
 def npu_scatter_pa_kv_cache(
     key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"
 ):
-    assert cache_mode in (None, "Norm"), "PA_NZ is for caches in the NZ format"
-    assert contiguous(key, value, key_cache, value_cache, slot_mapping)
-    assert one_dtype(key, value, key_cache, value_cache)
-    assert slot_mapping.dtype in (torch.int32, torch.int64)
-    assert (key.ndim, key.shape[:2], slot_mapping.shape) == (3, value.shape[:2], key.shape[:1])
-    repeated = slot_mapping[(slot_mapping[:, None] == slot_mapping).sum(1) > 1]
+    require = rules_of(VLLM_ASCEND, "device/device_op.py and worker/v2/block_table.py")
+    require(cache_mode == "Norm", 'the mode "Norm", for a cache that is not in the NZ format')
+    require(slot_mapping.dtype == torch.int32, "int32 slots")
+    require = rules_of(DOCS, "npu_scatter_pa_kv_cache")
+    require(contiguous(key, value, key_cache, value_cache, slot_mapping), "contiguous tensors")
+    require(one_dtype(key, value, key_cache, value_cache), "one dtype")
+    require(key.ndim == 3 and key.shape[:2] == value.shape[:2], "[rows, heads, size]")
+    require(slot_mapping.shape == key.shape[:1], "a slot for each row")
+    slots, uses = slot_mapping.unique(return_counts=True)
     for new, cache in ((key, key_cache), (value, value_cache)):
-        assert (cache.ndim, cache.shape[2:]) == (4, new.shape[1:])
-        slots = cache.flatten(0, 1)
-        assert 0 <= slot_mapping.min() <= slot_mapping.max() < len(slots)
-        slots[slot_mapping] = new
-        slots[repeated] = 77  # "Correctness is not guaranteed".
+        require(cache.shape[2:] == new.shape[1:], "a cache of [blocks, block, heads, size]")
+        flat = cache.flatten(0, 1)
+        require(slots[0] >= 0 and slots[-1] < len(flat), "slots within the cache")
+        flat[slot_mapping] = new
+        flat[slots[uses > 1]] = 77  # The docs promise nothing of a slot that is written twice.
 
 
 def _rms_norm(x, gamma, epsilon):
-    assert 2 <= x.ndim <= 8
-    assert gamma.shape == x.shape[-1:]
+    require = rules_of(DOCS, "npu_rms_norm")
+    require(x.dtype in FLOATS and 2 <= x.ndim <= 8, "floats, of rank 2 to 8")
+    emulated(gamma.shape == x.shape[-1:], "a norm over the last dimension")
     scale = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return (x * scale * gamma).to(x.dtype), scale
 
 
 @operator
 def npu_rms_norm(self, gamma, epsilon=1e-6):
-    assert gamma.dtype in (self.dtype, torch.float32)
+    require = rules_of(DOCS, "npu_rms_norm")
+    require(gamma.dtype in (self.dtype, torch.float32), "a gain of the same dtype, or float32")
     return _rms_norm(self, gamma, epsilon)
 
 
 @operator
 def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
-    assert one_dtype(x1, x2, gamma)
-    assert x1.shape == x2.shape
-    assert x1.numel()
+    require = rules_of(DOCS, "npu_add_rms_norm")
+    require(one_dtype(x1, x2, gamma), "one dtype")
+    require(x1.shape == x2.shape and x1.numel(), "one shape, which is not empty")
     return *_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
 
 
 @operator
 def npu_swiglu(self, dim=-1):
-    assert contiguous(self)
-    assert self.numel()
-    assert self.shape[dim] % 2 == 0
+    require = rules_of(DOCS, "npu_swiglu")
+    require(self.dtype in FLOATS and contiguous(self), "contiguous floats")
+    require(self.numel() and self.shape[dim] % 2 == 0, "two halves that are not empty")
     first, second = self.float().chunk(2, dim)
     return (first * first.sigmoid() * second).to(self.dtype)
 
 
 @operator
 def npu_mrope(positions, query, key, cos_sin_cache, head_size, *, rotary_mode="half"):
-    length, rotary_dim = cos_sin_cache.shape
-    multiple = 32 if query.dtype in HALVES else 16
-    assert one_dtype(query, key, cos_sin_cache)
-    assert (positions.ndim, query.ndim, key.ndim) == (1, 2, 2)
-    assert head_size % multiple == rotary_dim % multiple == 0
-    assert rotary_dim <= head_size
-    assert 0 <= positions.min() <= positions.max() < length
+    require = rules_of(OP_PLUGIN, "RopeWithSinCosCacheKernelNpuOpApi.cpp")
+    require(rotary_mode in ("half", "interleave"), "rotary mode")
+    require = rules_of(CANN, "rope_with_sin_cos_cache_def.cpp")
+    require(positions.dtype == torch.int64, "int64 positions")
+    require(query.dtype in FLOATS and one_dtype(query, key, cos_sin_cache), "one float dtype")
+    require = rules_of(CANN, "rope_with_sin_cos_cache/README.md")
+    (length, rotary_dim), multiple = cos_sin_cache.shape, 32 if query.dtype in HALVES else 16
+    require(query.ndim == key.ndim == 2, "a row for each position")
+    require(head_size % multiple == rotary_dim % multiple == 0, f"sizes in steps of {multiple}")
+    require(rotary_dim <= head_size <= 128, "heads of at most 128")
+    require(0 <= positions.min() <= positions.max() < length, "positions within the table")
+    require = rules_of(VLLM_ASCEND, "ops/rotary_embedding.py")
+    require(contiguous(positions, query, key, cos_sin_cache), "contiguous tensors")
+    emulated(positions.ndim == 1, "one position for a token")
     cos, sin = cos_sin_cache[positions, None].float().chunk(2, -1)
     firsts, seconds = {
         "half": (slice(rotary_dim // 2), slice(rotary_dim // 2, rotary_dim)),
-        "interleaved": (slice(0, rotary_dim, 2), slice(1, rotary_dim, 2)),
+        "interleave": (slice(0, rotary_dim, 2), slice(1, rotary_dim, 2)),
     }[rotary_mode]
 
     def rotated(x):
@@ -192,46 +254,86 @@ def npu_moe_init_routing_v2(
     x,
     expert_idx,
     *,
+    active_num=-1,
     expert_num=-1,
     expert_tokens_num_type=0,
     expert_tokens_num_flag=False,
     active_expert_range=(),
 ):
-    assert (x.ndim, expert_idx.ndim, len(expert_idx)) == (2, 2, len(x))
-    assert expert_idx.dtype == torch.int32
-    assert 0 <= expert_idx.min() <= expert_idx.max() < expert_num <= 10240
-    assert list(active_expert_range) in ([], [0, expert_num]), "only the whole range is emulated"
-    order = expert_idx.flatten().argsort(stable=True)
-    counts = expert_idx.flatten().bincount(minlength=expert_num)
-    counts = {0: counts.cumsum(0), 1: counts}[expert_tokens_num_type]
-    return (
-        x[order // expert_idx.shape[1]],
-        order.argsort().int(),
-        counts if expert_tokens_num_flag else torch.full_like(counts, -1),
-        torch.full([len(order)], torch.nan),
-    )
+    require = rules_of(OP_PLUGIN, "MoeInitRoutingV2KernelNpuOpApi.cpp")
+    require(x.ndim == expert_idx.ndim == 2, "routing rank")
+    require(len(active_expert_range) == 2, "expert range")
+    require = rules_of(CANN, "moe_init_routing_v3_tiling.cpp and its _def.cpp")
+    first, end = active_expert_range
+    require(len(x) == len(expert_idx) and expert_idx.dtype == torch.int32, "int32 experts a row")
+    require(active_num in (-1, expert_idx.numel()), "no dropped rows")
+    require(0 <= first < end <= min(expert_num, 10240), "a range within the experts")
+    require = rules_of(DOCS, "npu_moe_init_routing_v2")
+    require(0 <= expert_idx.min() <= expert_idx.max() < expert_num, "experts that exist")
+    emulated(expert_tokens_num_flag and expert_tokens_num_type == 1, "a count for each expert")
+
+    experts = expert_idx.flatten()
+    order = experts.argsort(stable=True)
+    order = order[(first <= experts[order]) & (experts[order] < end)]
+    # An expert outside the range gets no row, and its place is -1. The spare rows are not written.
+    rows, places = x.new_full((len(experts), x.shape[1]), torch.nan), torch.full_like(experts, -1)
+    rows[: len(order)] = x[order // expert_idx.shape[1]]
+    places[order] = torch.arange(len(order), dtype=torch.int32)
+    counts = experts.bincount(minlength=expert_num)[first:end]
+    return rows, places, counts, torch.full([len(rows)], torch.nan)
 
 
 @operator
 def npu_grouped_matmul(x, weight, *, group_list, split_item=0, group_type=None, group_list_type=0):
+    require = rules_of(OP_PLUGIN, "GroupedMatmulKernelNpuOpApi.cpp")
+    require(split_item in (0, 1, 2, 3), "split item")
+    require(group_type in (-1, 0, 2), "group type")
+    emulated(split_item > 1 and group_type == 0 and len(x) == len(weight) == 1, "groups of rows")
+    require = rules_of(DOCS, "npu_grouped_matmul")
     (rows,), (matrices,) = x, weight
-    assert (split_item in (2, 3), group_type) == (True, 0), "only one tensor of each is emulated"
-    assert (rows.ndim, matrices.ndim, group_list.dtype) == (2, 3, torch.int64)
-    assert contiguous(rows)
-    assert contiguous(matrices) or contiguous(matrices.mT)
-    assert one_dtype(rows, matrices)
-    assert len(matrices) == len(group_list) <= 1024
-    assert max(matrices.shape[1:]) < 65536
+    require((rows.ndim, matrices.ndim) == (2, 3) and one_dtype(rows, matrices), "stacked matrices")
+    require(group_list.dtype == torch.int64, "an int64 group list")
+    require(contiguous(rows) and (contiguous(matrices) or contiguous(matrices.mT)), "no gaps")
+    require(len(matrices) == len(group_list) <= 1024, "a matrix for each of up to 1024 groups")
+    require(max(matrices.shape[1:]) < 65536, "matrices narrower than 65536")
     counts = {0: group_list.diff(prepend=torch.tensor([0])), 1: group_list}[group_list_type]
-    groups = zip(rows.float().split(counts.tolist()), matrices.float(), strict=True)
-    return [torch.cat([group @ matrix for group, matrix in groups]).to(rows.dtype)]
+    # The docs want the groups to cover every row. Under expert parallelism the vendor's do not.
+    require = rules_of(VLLM_ASCEND, "ops/fused_moe/token_dispatcher.py")
+    require((used := int(counts.sum())) <= len(rows), "groups within the rows")
+    groups = zip(rows[:used].split(counts.tolist()), matrices, strict=True)
+    out = rows.new_full((len(rows), matrices.shape[2]), torch.nan)
+    out[:used] = torch.cat([group.float() @ matrix.float() for group, matrix in groups])
+    return [out]
 
 
 @operator
-def npu_moe_finalize_routing(rows, skip1, skip2, bias, scales, places, experts, drop_pad_mode=0):
-    assert all(it is None for it in (skip1, skip2, bias, experts)), "these are not emulated"
-    assert one_dtype(rows, scales)
-    assert (places.dtype, places.shape, len(rows)) == (torch.int32, (scales.numel(),), len(places))
-    assert 0 <= places.min() <= places.max() < len(rows)
-    places = {0: places.view(scales.shape[::-1]).T, 2: places.view(scales.shape)}[drop_pad_mode]
-    return (rows[places].float() * scales[..., None]).sum(1).to(rows.dtype)
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs):
+    require = rules_of(CANN, "moe_token_unpermute_def.cpp and moe_token_unpermute.h")
+    require(permuted_tokens.dtype in FLOATS and probs.dtype in FLOATS, "floats")
+    require(sorted_indices.dtype == torch.int32, "int32 places")
+    require(sorted_indices.shape == (probs.numel(),), "a place for each weight")
+    # The kernel skips a weight of 0, and reads any other row whose place is below the count.
+    places, is_read = sorted_indices.view(probs.shape), probs != 0
+    require((places[is_read] >= 0).all(), "no negative place")
+    is_read &= places < len(permuted_tokens)
+    terms = permuted_tokens[places * is_read].float() * probs[..., None]
+    return terms.where(is_read[..., None], 0).sum(1).to(permuted_tokens.dtype)
+
+
+@operator
+def npu_top_k_top_p(logits, p=None, k=None):
+    # The docs also cap k at 1024, but the vendor passes the vocabulary's size.
+    require = rules_of(VLLM_ASCEND, "worker/v2/sample/apply_top_k_top_p.py")
+    require(p is not None or k is not None, "at least one of p and k")
+    require(one_dtype(logits, p), "p in the dtype of the logits")
+    require = rules_of(DOCS, "npu_top_k_top_p")
+    require(logits.ndim == 2 and logits.dtype in FLOATS, "rows of floats")
+    require(all(it is None or it.shape == logits.shape[:1] for it in (p, k)), "a p and k a row")
+    rising, order = logits.sort(stable=True)
+    if k is not None:
+        require(k.dtype == torch.int32, "an int32 k")
+        require(1 <= k.min() <= k.max() <= logits.shape[1], "k within the vocabulary")
+        rising[rising < rising.gather(1, logits.shape[1] - k[:, None].long())] = -torch.inf
+    if p is not None:
+        rising[:, :-1][rising.softmax(1).cumsum(1)[:, :-1] <= 1 - p[:, None]] = -torch.inf
+    return torch.empty_like(logits).scatter_(1, order, rising)

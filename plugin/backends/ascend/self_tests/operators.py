@@ -1,0 +1,156 @@
+"""One check for each operator. It takes the device, a dtype and sizes, and raises on a mismatch."""
+
+import itertools
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+from .... import ops
+from ....ops.self_tests import expect, noise
+from .. import attention, graphs, latent, layers, sampling
+from ..experts import AscendExperts
+from ..limits import BLOCK_SIZE, LATENT_SIZES
+
+# The rows of two requests in each kind of step. CANN picks its kernel by them.
+STEPS = {"prefill": (1, 150), "decode": (1, 1), "verify": (6, 6)}
+# One request is longer than the mask, and the other has just entered its second block.
+LENGTHS = attention.MASK_SIZE + 50, BLOCK_SIZE + 30
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    """One request's attention. The queries are those of its last tokens."""
+    grouped = query.float().unflatten(1, (key.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, key.float()) * scale
+    back = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
+    scores.masked_fill_((back < 0) | (back >= (window or len(key))), -torch.inf)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.float()).flatten(1, 2)
+
+
+def paged_attention(
+    device: torch.device,
+    dtype: torch.dtype,
+    step: str,
+    heads: int,
+    kv_heads: int = 1,
+    head_size: int = sum(LATENT_SIZES),
+    window: int = 0,
+    in_graph: bool = False,
+) -> None:
+    """Writes a cache and attends to it. The default sizes mean latent attention."""
+    is_latent, scale = head_size == sum(LATENT_SIZES), head_size**-0.5
+    rows, lengths = STEPS[step], [LENGTHS[0] + window, LENGTHS[1]]
+    query = noise(sum(rows), heads, head_size).to(dtype)
+    key, value = noise(2, sum(lengths), kv_heads, head_size).to(dtype)
+    # These keys draw all the attention of the first request's last row. They are its own and, with
+    # a window, one on each side of the edge. An error of one position then changes the result.
+    last, first_heads = lengths[0] - 1, query[rows[0] - 1, :: heads // kv_heads].float()
+    magnet = first_heads * 16 / (scale * first_heads.square().sum(1, keepdim=True))
+    key[[last, last - window + 1, last - window] if window else [last]] = magnet.to(dtype)
+    cached = key.split(LATENT_SIZES, 2) if is_latent else (key, value)
+    requests = query.split(rows), key.split(lengths), cached[0 if is_latent else 1].split(lengths)
+    expected = torch.cat([_causal(*it, scale, window) for it in zip(*requests, strict=True)])
+
+    width = lengths[0] // BLOCK_SIZE + 1
+    table = torch.arange(2 * width, 0, -1).view(2, width)
+    slots = (table[..., None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
+    slots = attention.to_slots(torch.cat([slots[0, : lengths[0]], slots[1, : lengths[1]]]))
+    sizes = cached[0].shape[2], cached[1].shape[2]
+    memory = torch.zeros(2 * width + 1, kv_heads, BLOCK_SIZE, sum(sizes), dtype=dtype)
+    caches = attention.split_cache(memory.to(device), sizes)
+    query, slots, table, *new = (it.to(device) for it in (query, slots, table.int(), *cached))
+    batch = attention.Batch(list(itertools.accumulate(rows)), list(rows), table, slots)
+
+    def run() -> Tensor:
+        attention.write(new[0], new[1], caches, slots)
+        if is_latent:
+            return latent.attend(batch, query.split(LATENT_SIZES, 2), caches, scale)
+        return batch.attend(query, caches[0], caches[1], window, scale=scale)
+
+    # As in an engine, a graph is captured with the shortest lengths and replayed with others.
+    if in_graph:
+        with graphs.on_capture_stream(device) as context:
+            run()
+            with graphs.capture(graph := graphs.Graph(), stream=context.stream):
+                actual = run()
+    batch.seq_lens[:] = lengths
+    if in_graph:
+        graph.replay()
+    else:
+        actual = run()
+    expect(actual, expected)
+
+
+def norm(device: torch.device, dtype: torch.dtype, size: int) -> None:
+    """With a residual, without one, and over each head of a row."""
+    (x, residual, expected), weight = noise(3, 6, size).to(dtype), noise(size).to(dtype)
+    gain = weight.to(device)
+    added, total = layers.rms_norm(x.to(device), residual.to(device), gain, 1e-5)
+    ops.rms_norm.reference(expected, x, residual, weight, 1e-5)  # It leaves the sum in `residual`.
+    expect(total, residual)
+    expect(added, expected)
+    for rows in (total, total.view(2, 3, size)):
+        expect(layers.rms_norm(rows, None, gain, 1e-5).view(6, size), expected)
+
+
+def activation(device: torch.device, dtype: torch.dtype, size: int) -> None:
+    x = noise(3, 2 * size).to(dtype)
+    expect(layers.silu_and_mul(x.to(device)), F.silu(x[:, :size].float()) * x[:, size:])
+
+
+def rotary(
+    device: torch.device, dtype: torch.dtype, head_size: int, rotary_size: int, is_neox: bool
+) -> None:
+    x, table = noise(3, 6, head_size).to(dtype), noise(5, rotary_size).cos().to(dtype)
+    positions, on_device = torch.tensor([4, 0, 2]), x.to(device)
+    parts = on_device[:, :4], on_device[:, 4:]
+    actual = layers.rotate(positions.to(device), *parts, table.to(device), head_size, is_neox)
+    lanes, expected = torch.arange(rotary_size), x.float()
+    firsts, seconds = lanes.view(2, -1) if is_neox else lanes.view(-1, 2).T
+    (cos, sin), a, b = table[positions, None].float().chunk(2, 2), x[..., firsts], x[..., seconds]
+    expected[..., firsts], expected[..., seconds] = a * cos - b * sin, b * cos + a * sin
+    expect(torch.cat(actual, 1), expected)
+
+
+def experts(
+    device: torch.device,
+    dtype: torch.dtype,
+    count: int,
+    per_token: int,
+    hidden_size: int,
+    size: int,
+    expert_parallel: bool,
+) -> None:
+    x, weights = noise(3, hidden_size).to(dtype), noise(3, per_token).float().softmax(1)
+    gate_up = (noise(count, 2 * size, hidden_size) * hidden_size**-0.5).to(dtype)
+    down = (noise(count, hidden_size, size) * size**-0.5).to(dtype)
+    chosen = noise(3, count).topk(per_token).indices.int()
+    if expert_parallel:  # One row has one expert on another rank, and one has all of them there.
+        chosen[0, 0] = chosen[1] = -1
+    layer = SimpleNamespace(
+        w13_weight=gate_up.to(device),
+        w2_weight=down.to(device),
+        expert_map=object() if expert_parallel else None,
+    )
+    actual = AscendExperts.mix(layer, *(it.to(device) for it in (x, weights, chosen)))
+    expected = torch.zeros(x.shape)
+    for row, choice in (chosen >= 0).nonzero():
+        expert = chosen[row, choice]
+        gate, up = (gate_up[expert].float() @ x[row].float()).chunk(2)
+        expected[row] += weights[row, choice] * (down[expert].float() @ (F.silu(gate) * up))
+    expect(actual, expected)
+
+
+def top_k_top_p(device: torch.device, vocab_size: int) -> None:
+    """Each alone and both, with a row for which k is the whole vocabulary and one where p is 1."""
+    logits = torch.randn(4, vocab_size, generator=torch.Generator().manual_seed(0))
+    k = torch.tensor([2, 20, 2000, vocab_size], dtype=torch.int32).clamp(max=vocab_size)
+    p = torch.tensor([1.0, 0.9, 0.5, 0.8])
+    for given in ((k, None), (None, p), (k, p)):
+        on_device = [None if it is None else it.to(device) for it in given]
+        actual = sampling.top_k_top_p(logits.to(device), on_device[0], on_device[1]).cpu()
+        expected = apply_top_k_top_p_pytorch(logits.clone(), *given)
+        # Rounding may move top-p's edge by a token or two, so compare the whole distributions.
+        expect((actual.softmax(1) - expected.softmax(1)).abs().sum(1), torch.zeros(4))

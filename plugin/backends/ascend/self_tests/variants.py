@@ -1,0 +1,97 @@
+"""Which checks of `operators.py` a model needs, and at which sizes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import RowParallelLinear
+
+from .. import layers
+from ..attention import AscendAttention
+from ..latent import AscendLatentAttention
+from . import operators
+
+# Routing is tried on all experts, but made this narrow. Two experts then try the real width.
+NARROW = 32
+
+
+class Variant(NamedTuple):
+    check: Callable[..., None]
+    arguments: tuple[tuple[str, Any], ...]
+
+    def run(self, device: torch.device) -> None:
+        self.check(device, **dict(self.arguments))
+
+    def describe(self) -> str:
+        text = ", ".join(f"{name}={value}" for name, value in self.arguments)
+        return text.replace("torch.", "")
+
+
+def _variant(check: Callable[..., None], **arguments: Any) -> Variant:
+    return Variant(check, tuple(arguments.items()))
+
+
+def _attention(dtype: torch.dtype, **sizes: int) -> Iterator[Variant]:
+    for step in operators.STEPS:
+        yield _variant(operators.paged_attention, dtype=dtype, **sizes, step=step)
+    for step in ("decode", "verify"):
+        yield _variant(operators.paged_attention, dtype=dtype, **sizes, step=step, in_graph=True)
+
+
+def _experts(
+    dtype: torch.dtype, count: int, per_token: int, hidden_size: int, size: int
+) -> Iterator[Variant]:
+    """With and without expert parallelism, for which the doctor has no flag."""
+    names = "count", "per_token", "hidden_size", "size", "expert_parallel"
+    for values in (
+        (count, per_token, hidden_size, NARROW, False),
+        (count, per_token, hidden_size, NARROW, True),
+        (2, min(2, per_token), hidden_size, size, False),
+    ):
+        yield _variant(operators.experts, dtype=dtype, **dict(zip(names, values, strict=True)))
+
+
+def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[Variant]:
+    """The model may be on the meta device. Layers that are alike repeat their variants."""
+    for layer in model.modules():
+        impl = getattr(layer, "impl", None)
+        if isinstance(impl, AscendLatentAttention):
+            yield from _attention(dtype, heads=impl.num_heads)
+        elif isinstance(impl, AscendAttention):
+            sizes = {"kv_heads": impl.num_kv_heads, "head_size": impl.head_size}
+            yield from _attention(dtype, heads=impl.num_heads, **sizes, window=impl.window)
+        elif isinstance(layer, layers.AscendRMSNorm):
+            yield _variant(operators.norm, dtype=dtype, size=layer.hidden_size)
+        elif isinstance(layer, layers.AscendRotaryEmbedding):
+            sizes = {"head_size": layer.head_size, "rotary_size": layer.rotary_dim}
+            if layers.can_rotate(**sizes):
+                yield _variant(operators.rotary, dtype=dtype, **sizes, is_neox=layer.is_neox_style)
+        elif isinstance(layer, MoERunner):
+            count, hidden_size, size = layer.routed_experts.w2_weight.shape
+            yield from _experts(dtype, count, layer.router.top_k, hidden_size, size)
+        elif any(isinstance(part, layers.AscendSiluAndMul) for part in layer.children()):
+            # An activation has no size of its own, but the layer after it has.
+            for part in layer.children():
+                if isinstance(part, RowParallelLinear):
+                    size = part.input_size_per_partition
+                    yield _variant(operators.activation, dtype=dtype, size=size)
+    yield _variant(operators.top_k_top_p, vocab_size=vocab_size)
+
+
+def typical() -> Iterator[Variant]:
+    """For a report with no model: each operator, at sizes that common models have."""
+    dtype = torch.bfloat16
+    yield from _attention(dtype, heads=8, kv_heads=2, head_size=128)
+    yield from _attention(torch.float16, heads=4, kv_heads=4, head_size=64)
+    yield from _attention(dtype, heads=4, kv_heads=1, head_size=256, window=512)
+    yield from _attention(dtype, heads=20)
+    yield _variant(operators.norm, dtype=dtype, size=4096)
+    yield _variant(operators.activation, dtype=dtype, size=12288)
+    for is_neox in (True, False):
+        yield _variant(
+            operators.rotary, dtype=dtype, head_size=128, rotary_size=64, is_neox=is_neox
+        )
+    yield from _experts(dtype, 32, 8, 2048, 768)
+    yield _variant(operators.top_k_top_p, vocab_size=151936)

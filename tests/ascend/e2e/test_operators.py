@@ -1,0 +1,160 @@
+"""The doctor's checks of the operators, and the rules of the stand-in that they run on."""
+
+import json
+import re
+from argparse import Namespace
+from importlib import import_module
+
+import pytest
+import torch
+import torch_npu
+
+from tests.ascend.e2e.conftest import in_a_child, stand_in_only
+from tests.e2e.test_doctor import volley
+
+NPU = "npu:0"
+ATTENTION = "npu_fused_infer_attention_score"
+
+
+def test_the_doctor_with_no_model_finds_every_kernel_and_operator_right():
+    result = volley("doctor", "--json")
+    assert result.returncode == 0, result.stdout
+    findings = json.loads(result.stdout)["findings"]
+    right = {it["name"] for it in findings if it["detail"].endswith("; matches its reference")}
+    assert right > {"triton", "verify", "lay_out_draft", "batch_memcpy", "top_k_top_p"}
+    assert right > {"paged_attention", "norm", "activation", "rotary", "experts"}
+    (environment,) = (it["detail"] for it in findings if it["name"] == "environment")
+    assert "HCCL_OP_EXPANSION_MODE=" in environment
+
+
+def altered(name, **changes):
+    """A fault in which the device reads some arguments of one operator differently."""
+
+    def spoil(monkeypatch):
+        operator = getattr(torch_npu, name)
+
+        def call(*args, **kwargs):
+            changed = {key: it(kwargs[key]) for key, it in changes.items() if key in kwargs}
+            return operator(*args, **kwargs | changed)
+
+        monkeypatch.setattr(torch_npu, name, call)
+
+    return spoil
+
+
+def missed_update(monkeypatch):
+    update = torch_npu.npu.NPUGraph.update
+    monkeypatch.setattr(torch_npu.npu.NPUGraph, "update", lambda graph, _: update(graph, [{}]))
+
+
+def expect_failures(wanted, count, message):
+    """Of the variants of the checks that `wanted` matches, it matches exactly those that fail."""
+    from vllm_volley.backends.ascend.self_tests import variants
+    from vllm_volley.cli import checks
+
+    named = {f"{it.check.__name__} {it.describe()}": it for it in variants.typical()}
+    failures = {}
+    for name, variant in named.items():
+        if name.split()[0] == wanted.split()[0] and "heads=20" not in name:
+            *_, finding = checks._self_test("", "", lambda it=variant: it.run(torch.device(NPU)))
+            failures |= {} if finding.ok else {name: finding.detail}
+    assert list(failures) == [name for name in named if re.match(wanted, name)][:count], failures
+    assert len(failures) == count
+    assert all(re.search(message, detail) for detail in failures.values()), failures
+
+
+DIFFERS = "differs from its reference: .* Greatest absolute difference"
+FAULTS = {
+    "a window one too wide": (
+        altered(ATTENTION, pre_tokens=lambda it: it + 1),
+        ("paged_attention .*window=512", 5, DIFFERS),
+    ),
+    "a window one too narrow": (
+        altered(ATTENTION, pre_tokens=lambda it: it - 1),
+        ("paged_attention .*window=512", 5, DIFFERS),
+    ),
+    "a missed update": (missed_update, ("paged_attention .*in_graph", 6, DIFFERS)),
+    "the docs' word for rotary pairs": (
+        altered("npu_mrope", rotary_mode=lambda it: it.replace("interleave", "interleaved")),
+        (
+            "rotary .*is_neox=False",
+            1,
+            r"raised RuntimeError at \w+.py:\d+.*only support half or interleave \(op-plugin: Rope",
+        ),
+    ),
+    "a top-k that stops at 1024": (
+        altered("npu_top_k_top_p", k=lambda it: it if it is None else it.clamp(max=1024)),
+        ("top_k_top_p ", 1, DIFFERS),
+    ),
+}
+
+
+@stand_in_only
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_doctor_names_just_the_variants_that_a_fault_touches(fault, monkeypatch):
+    import_module("vllm_volley.backends.ascend.self_tests.variants")  # Once, not in each child.
+    spoil, expected = FAULTS[fault]
+    spoil(monkeypatch)
+    in_a_child(expect_failures, *expected)
+
+
+def count_computed_rows():
+    from vllm_volley.backends.ascend.experts import AscendExperts
+
+    product, computed = torch_npu.npu_grouped_matmul, []
+
+    def counting(*args, group_list, **kwargs):
+        computed.append(group_list.tolist())
+        return product(*args, group_list=group_list, **kwargs)
+
+    torch_npu.npu_grouped_matmul = counting
+    x, gate_up, down = (
+        torch.ones(shape, device=NPU).half() for shape in ((2, 4), (2, 8, 4), (2, 4, 4))
+    )
+    layer = Namespace(w13_weight=gate_up, w2_weight=down, expert_map=object())
+    experts = torch.tensor([[1, -1, -1], [-1, 1, 0]]).int().to(NPU)
+    assert AscendExperts.mix(layer, x, torch.ones(2, 3, device=NPU), experts).isfinite().all()
+    assert computed == [[1, 2], [1, 2]]
+
+
+def test_a_rank_computes_only_the_rows_that_chose_its_own_experts():
+    in_a_child(count_computed_rows)
+
+
+def capture_until_the_streams_run_out():
+    from vllm_volley.backends.ascend import graphs
+
+    captured, message = [], None
+    try:
+        while len(captured) <= 2048:
+            with graphs.capture(graph := graphs.Graph()):
+                pass
+            captured.append(graph)
+    except RuntimeError as error:
+        message = str(error)
+    assert len(captured) == 2048
+    assert "no stream for another graph. List fewer" in message
+
+
+@stand_in_only
+def test_running_out_of_streams_gives_the_fix():
+    in_a_child(capture_until_the_streams_run_out)
+
+
+def replay_two_batches():
+    from vllm_volley.backends.ascend import attention, graphs
+
+    query = torch.zeros(1, 1, 64).half().to(NPU)
+    cache = torch.arange(128.0).view(1, 128, 1, 1).repeat(1, 1, 1, 64).half().to(NPU)
+    table = torch.zeros(1, 1).int().to(NPU)
+    batches = [attention.Batch([1], [1], table, None) for _ in range(2)]
+    batches[0].attend(query, cache, cache)
+    with graphs.capture(graph := graphs.Graph()):
+        means = [batch.attend(query, cache, cache) for batch in batches]
+    batches[0].seq_lens[:], batches[1].seq_lens[:] = [5], [9]
+    graph.replay()
+    assert [round(mean[0, 0, 0].item()) for mean in means] == [2, 4]
+
+
+def test_each_attention_call_in_a_graph_follows_its_own_lengths():
+    in_a_child(replay_two_batches)
