@@ -76,6 +76,14 @@ PINNED_MEMORY = _drop(
     why="Pinned memory speeds up copies to a device, and there is none.",
     worker_only=True,
 )
+DOWNCASTING = _drop(
+    "downcasting",
+    "vllm.model_executor.models.utils",
+    r"Attempted to load weight \S+ with dtype torch.float32 into .* torch.b?float16",
+    backends=OWN_DEVICES,
+    why="It runs a float32 checkpoint in 16 bits by default, says so, then warns of each weight.",
+    worker_only=True,
+)
 
 
 def _without_deprecations(scan: Any) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from vllm.v1.worker.gpu.sample import logit_bias
 
+from tests.e2e import edges
 from tests.models import make_tiny
 from vllm_volley.backends import request_limits
 
@@ -26,6 +27,19 @@ def test_the_limits_on_requests_are_the_widths_of_the_samplers_tables():
     assert request_limits.MAX_BIASES == logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS
     assert request_limits.MAX_ALLOWED_TOKENS == logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS
     assert request_limits.MAX_STOP_TOKENS == logit_bias.MAX_NUM_STOP_TOKEN_IDS
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_arguments_too_deep_to_pickle_are_refused_only_where_they_would_be_pickled(
+    workers, configure
+):
+    config = configure({"tensor_parallel_size": workers})
+
+    def problems(depth):
+        return list(request_limits._of_extra_args(edges.nested(depth), config))
+
+    assert not problems(400)
+    assert len(problems(401)) == workers - 1
 
 
 @pytest.mark.parametrize("role", ["target", "drafter"])

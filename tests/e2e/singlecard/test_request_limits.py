@@ -1,5 +1,7 @@
 """No request ends an engine: each is answered or refused, and the one beside it completes."""
 
+import math
+
 import pytest
 from vllm import SamplingParams, TokensPrompt
 
@@ -48,6 +50,12 @@ LIMITS = {
         f"at most {INT32_MAX - len(PROMPT)}",
     ),
     "a count that is a float": ({"max_tokens": 2}, {"max_tokens": 2.0}, "wrong type"),
+    "NaN": ({"logit_bias": {0: -math.inf}}, {"logit_bias": {0: math.nan}}, "cannot hold NaN"),
+    "repetition_penalty": (
+        {"repetition_penalty": 1.5e-45},
+        {"repetition_penalty": 1e-46},
+        "at least 1.4",
+    ),
     "logprobs": ({"logprobs": edges.VOCAB}, {"logprobs": edges.VOCAB + 1}, "at most 1100"),
     "bad_words": (
         {"bad_words": [edges.IMAGE + "a"]},

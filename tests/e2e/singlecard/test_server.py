@@ -11,9 +11,10 @@ import openai
 import pytest
 
 from benchmarks.server import VLLM, local_address, metric, wait_for
-from tests.e2e.engines import cpu_only, volley
+from tests.e2e.drafting import KINDS
+from tests.e2e.engines import cpu_only, tiny_engine, volley
 from tests.e2e.server import launched
-from tests.models import SMOLLM
+from tests.models import SMOLLM, make_tiny
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Describe it."}]
 
@@ -46,6 +47,12 @@ def text_of(reply):
     return reply.choices[0].message.content
 
 
+def warnings_in(log):
+    lines = re.findall(r".*(?:WARNING|ERROR|Warning|\bW\d{4} |No CUDA runtime).*", log)
+    # These two depend on the machine, and give their fix.
+    return [line for line in lines if not re.search("ulimit -n|HF_TOKEN", line)]
+
+
 def test_a_client_streams_an_answer_made_with_speculation(chat, url):
     pieces = [piece for chunk in chat(stream=True) if (piece := chunk.choices[0].delta.content)]
     assert len(pieces) > 1
@@ -59,10 +66,19 @@ def test_a_client_streams_an_answer_made_with_speculation(chat, url):
 def test_the_start_up_log_warns_only_of_what_the_user_can_change(url, log):
     start_up, ready, _ = log.read_text().partition("Application startup complete")
     assert ready
-    warnings = re.findall(r".*(?:WARNING|ERROR|Warning|\bW\d{4} |No CUDA runtime).*", start_up)
-    # These depend on the machine, and give their fix.
-    assert [line for line in warnings if not re.search("ulimit -n|HF_TOKEN", line)] == []
+    assert warnings_in(start_up) == []
     assert "Drafter: Using max model len" in start_up
+
+
+@cpu_only
+@pytest.mark.parametrize("kind", [None, "pard", "p-eagle", "mlp", "n-gram"])
+def test_no_drafter_and_no_float32_checkpoint_adds_a_warning(kind, tmp_path, capfd):
+    target = make_tiny(tmp_path / "target")
+    spec = kind and {"method": "volley", "model": KINDS[kind](tmp_path / "drafter", target).path}
+    with tiny_engine(target, dtype="auto", speculative_config=spec):
+        start_up = "".join(capfd.readouterr())
+    assert "Volley: CPU backend" in start_up
+    assert warnings_in(start_up) == []
 
 
 def test_a_request_can_turn_drafting_off_for_itself(chat, url):
