@@ -21,7 +21,7 @@ def save(folder, config, weights):
     folder = Path(folder)
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    weights = {name: weight.clone() for name, weight in weights.items()}
+    weights = {name: weight.detach().clone() for name, weight in weights.items()}
     save_file(weights, folder / "model.safetensors")
     return str(folder)
 
@@ -198,20 +198,29 @@ class Mlp:
             later = self.stages[0] | {"proj.{}.weight": self.stages[1]["proj.{}.weight"]}
             self.stages[1:] = [later] * (n_predict - 1)
 
-    @torch.no_grad()
-    def drafts(self, target, context, count):
-        def rms(x):
-            return x / (x.square().mean() + 1e-6).sqrt()
+    def parameters(self):
+        return [weight.requires_grad_() for stage in self.stages for weight in stage.values()]
 
-        state, tokens = target.model(torch.tensor([context[:-1]]))[0][0, -1], context[-1:]
-        if self.config["scale_input"]:
+    def stage(self, index, state, tokens):
+        """The next state and its logits, for a batch."""
+
+        def rms(x):
+            return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+
+        if index == 0 and self.config["scale_input"]:
             state = rms(state) / math.sqrt(2)
         a = 0.5 ** (0.5 / len(self.stages))
         b = math.sqrt((1 - a * a) * self.inner / 2)
-        for stage in self.stages[:count]:
-            emb, proj, scale, bias, head = stage.values()
-            state = F.gelu(scale * rms(proj @ state + b / a * emb[tokens[-1]]) + bias)
-            tokens.append(int((head @ state).argmax()))
+        emb, proj, scale, bias, head = self.stages[index].values()
+        state = F.gelu(scale * rms(state @ proj.T + b / a * emb[tokens]) + bias)
+        return state, state @ head.T
+
+    @torch.no_grad()
+    def drafts(self, target, context, count):
+        state, tokens = target.model(torch.tensor([context[:-1]]))[0][0, -1], context[-1:]
+        for index in range(count):
+            state, logits = self.stage(index, state, tokens[-1])
+            tokens.append(int(logits.argmax()))
         return tokens[1:]
 
     def checkpoint(self, prefix=""):

@@ -4,8 +4,7 @@ from typing import Any
 
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from ..spec_decode import acceptance
-from ..spec_decode.plan import Plan
+from ..spec_decode import acceptance, transport
 from ..spec_decode.proposer import Proposer
 
 
@@ -21,5 +20,6 @@ class ModelRunner(GPUModelRunner):
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.speculator, Proposer):
-            self.speculator.plan = getattr(scheduler_output, "volley_plan", Plan())
+            plan, _ = transport.plan_of(scheduler_output)
+            self.speculator.receive(plan)
         return super().execute_model(scheduler_output, *args, **kwargs)

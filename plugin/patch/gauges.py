@@ -1,30 +1,45 @@
-"""Publishes the current K and the estimated gain beside the host's metrics."""
+"""Publishes Volley's metrics beside vLLM's."""
 
 import functools
+import itertools
 from typing import Any
 
-from ..spec_decode import gauges, in_use
+from ..spec_decode import in_use, transport
+from ..spec_decode.planning.tally import REASONS
 from .base import ALL_BACKENDS, Patch
 
 
 def _with_gauges(init: Any) -> Any:
-    """They are made with the host's, since each new engine replaces the last one's metrics."""
+    """They are made with vLLM's, since each new engine replaces the last one's metrics."""
 
     @functools.wraps(init)
     def init_with_ours(self: Any, vllm_config: Any, engine_indexes: Any = None) -> None:
         init(self, vllm_config, engine_indexes)
         if not in_use(vllm_config):
             return
-        settings = {"multiprocess_mode": "mostrecent", "labelnames": ["model_name", "engine"]}
-        made = {
-            name: self._gauge_cls(name=name, documentation=meaning, **settings)
-            for name, meaning in gauges.MEANINGS.items()
+        labels = ["model_name", "engine"]
+        gauges = {
+            name: self._gauge_cls(
+                name=name, documentation=meaning, labelnames=labels, multiprocess_mode="mostrecent"
+            )
+            for name, meaning in transport.GAUGES.items()
         }
+        undrafted = self._counter_cls(
+            name=transport.UNDRAFTED,
+            documentation=transport.UNDRAFTED_MEANING,
+            labelnames=[*labels, "reason"],
+        )
+        for engine, reason in itertools.product(self.per_engine_labelvalues.values(), REASONS):
+            undrafted.labels(*engine, reason)  # So that each starts at 0.
         record = self.record
 
         def record_ours_too(stats: Any, *args: Any, engine_idx: int = 0, **kwargs: Any) -> None:
-            for name, value in gauges.detach(stats).items() if stats else ():
-                made[name].labels(*self.per_engine_labelvalues[engine_idx]).set(value)
+            values, counts = transport.detach_metrics(stats) if stats else ({}, {})
+            engine = self.per_engine_labelvalues[engine_idx]
+            for name, value in values.items():
+                gauges[name].labels(*engine).set(value)
+            for reason, count in counts.items():
+                undrafted.labels(*engine, reason).inc(count)
             record(stats, *args, engine_idx=engine_idx, **kwargs)
 
         self.record = record_ours_too

@@ -3,17 +3,17 @@
 import functools
 from typing import Any
 
-from ..spec_decode import plan
+from ..spec_decode import spec
 from .base import ALL_BACKENDS, Patch
 
 
 def _with_every_length(query_lens: Any) -> Any:
     @functools.wraps(query_lens)
     def get_decode_cudagraph_query_lens(self: Any, decode_query_len: int) -> dict[int, int]:
-        if not plan.is_adaptive(self):
+        if not spec.is_adaptive(self):
             return query_lens(self, decode_query_len)
         rows = decode_query_len - self.num_speculative_tokens
-        return {rows + k: self.scheduler_config.max_num_seqs for k in plan.lengths(self)}
+        return {rows + k: self.scheduler_config.max_num_seqs for k in spec.widths(self)}
 
     return get_decode_cudagraph_query_lens
 

@@ -10,8 +10,8 @@ ACCEPTANCE_METHODS = {"rejection_sampler": "rejection", "typical_acceptance_samp
 
 
 def _serves(method: str | None, model: Any) -> bool:
-    """Whether the volley method can take over a config that the host would otherwise serve."""
-    if method is None:  # The host tells its own heads by their names.
+    """Whether the volley method can take over a config that vLLM would otherwise serve."""
+    if method is None:  # vLLM tells its own heads by their names.
         return model is not None and not re.search("eagle|dflash|dspark|mtp", model.lower())
     return method in ("volley", "mlp_speculator", "draft_model", "ngram")
 
@@ -47,7 +47,7 @@ def _was_dropped(method: str | None, parallel: bool, model: Any, revision: str |
     try:  # vLLM used to tell these from the checkpoint alone.
         config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
     except (OSError, ValueError):
-        return False  # The host will say what is wrong with it.
+        return False  # vLLM will say what is wrong with it.
     has_mask = "pard_token" in config or ("ptd_token_id" in config and "eagle3" in model.lower())
     return (
         config.get("model_type") == "mlp_speculator"

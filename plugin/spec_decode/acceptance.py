@@ -1,4 +1,4 @@
-"""The acceptance rules. `rejection` is the host's own."""
+"""The acceptance rules. `rejection` is vLLM's own."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ from ..runtime import logger
 from .options import Options
 
 # The last three arguments of `ops.verify`.
-Looseness = tuple[Tensor | None, float, float]
-EXACT: Looseness = None, 0.0, 0.0
+TypicalThresholds = tuple[Tensor | None, float, float]
+EXACT: TypicalThresholds = None, 0.0, 0.0
 
 
 class ExactAcceptance(RejectionSampler):
@@ -50,7 +50,7 @@ class ExactAcceptance(RejectionSampler):
         )
         samples = None
         if states.temperature.np[idx_mapping_np].any():
-            # Never the host's fused samplers, whose noise the drafter cannot share.
+            # Never vLLM's fused samplers, whose noise the drafter cannot share.
             samples = gumbel_sample(
                 logits,
                 expanded_idx_mapping,
@@ -63,11 +63,11 @@ class ExactAcceptance(RejectionSampler):
             )
         sampled = pos.new_empty(len(idx_mapping), self.num_speculative_steps + 1)
         num_sampled = cu_num_logits.new_empty(len(idx_mapping))
-        looseness = EXACT if samples is None else self._looseness(idx_mapping)
-        ops.verify(sampled, num_sampled, logits, draft_sampled, cu_num_logits, samples, *looseness)
+        thresholds = EXACT if samples is None else self._thresholds(idx_mapping)
+        ops.verify(sampled, num_sampled, logits, draft_sampled, cu_num_logits, samples, *thresholds)
         return logits, sampled, num_sampled
 
-    def _looseness(self, idx_mapping: Tensor) -> Looseness:
+    def _thresholds(self, idx_mapping: Tensor) -> TypicalThresholds:
         return EXACT
 
 
@@ -82,15 +82,15 @@ class TypicalAcceptance(ExactAcceptance):
             'unaffected. For the target\'s own distribution, set "acceptance": "exact".'
         )
 
-    def _looseness(self, idx_mapping: Tensor) -> Looseness:
+    def _thresholds(self, idx_mapping: Tensor) -> TypicalThresholds:
         is_sampled = self.sampler.sampling_states.temperature.gpu[idx_mapping] > 0
         return is_sampled, self.options.posterior_threshold, self.options.posterior_alpha
 
 
-def choose(host_rule: RejectionSampler, spec: SpeculativeConfig, device: torch.device) -> Any:
+def choose(vllm_rule: RejectionSampler, spec: SpeculativeConfig, device: torch.device) -> Any:
     options = Options.of(spec)
     if options.acceptance == "typical":
-        return TypicalAcceptance(host_rule.sampler, spec, device, options=options)
+        return TypicalAcceptance(vllm_rule.sampler, spec, device, options=options)
     if options.acceptance == "exact":
-        return ExactAcceptance(host_rule.sampler, spec, device)
-    return host_rule
+        return ExactAcceptance(vllm_rule.sampler, spec, device)
+    return vllm_rule

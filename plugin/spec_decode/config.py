@@ -1,7 +1,7 @@
 """`"method": "volley"`: which drafter it is, and what that asks of the scheduler.
 
-The host takes a method's needs from its config class, so each family of drafters has a class and
-a private method name. This loads in every process.
+vLLM takes a method's needs from its config class. So each family of drafters has a class and a
+private method name, and a drafter's `Needs` choose among them. This loads in every process.
 """
 
 from __future__ import annotations
@@ -22,13 +22,16 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
 from . import formats, ranks, vocabulary
+from .drafters.base import Needs
+from .formats.base import AUX_LAYERS
 from .options import Options
+from .spec import DraftSpec
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
 DEFAULT_NUM_DRAFTS = 5
-PROPOSER = f"{__package__}.proposer.Proposer"
+PROPOSER = f"{__package__}.proposer.ModelProposer"
 OPTIONS = frozenset({"speculator_options"})
 
 
@@ -56,22 +59,30 @@ class VolleyConfig(SpeculatorConfig):
                 )
         if spec.model is None and spec.custom_method == "mlp_speculator":
             raise ValueError('mlp_speculator needs a checkpoint. Add "model" to its config.')
-        drafter = None if spec.model in (None, "ngram", "[ngram]") else _peek(spec)
+        needs = None if spec.model in (None, "ngram", "[ngram]") else _peek(spec).needs
         # Older configs carry this flag, but it is the checkpoint that decides.
-        if spec.parallel_drafting and not (drafter and drafter.parallel):
+        if spec.parallel_drafting and not (needs and needs.parallel):
             raise ValueError(
                 f"parallel_drafting needs a PARD or P-EAGLE checkpoint, and {spec.model} is "
                 'neither. Set "model" to one, or remove "parallel_drafting".'
             )
         spec.parallel_drafting = None
-        spec.custom_method = drafter.method if drafter else "volley_ngram"
+        spec.custom_method = _family(needs)
         family = get_custom_speculator_config_class(spec.custom_method)
         spec.method = family.base_method
         family.configure(spec)
 
 
+def _family(needs: Needs | None) -> str:
+    if needs is None:
+        return "volley_ngram"
+    if not needs.kv_cache:
+        return "volley_mlp"
+    return "volley_eagle" if needs.reads_ahead else "volley_model"
+
+
 def _peek(spec: SpeculativeConfig) -> formats.Format:
-    if is_cloud_storage(spec.model):  # The host fetches these later, so only a model will do.
+    if is_cloud_storage(spec.model):  # vLLM fetches these later, so only a model will do.
         return formats.LanguageModel(None)
     target = spec.target_model_config
     source = spec.revision, spec.code_revision, target.config_format
@@ -79,13 +90,14 @@ def _peek(spec: SpeculativeConfig) -> formats.Format:
 
 
 class NgramConfig(NgramSpeculatorConfig):
+    speculator_class = f"{__package__}.proposer.Proposer"
     supported_options = OPTIONS
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
         spec.model = "ngram"
         spec.num_speculative_tokens = spec.num_speculative_tokens or DEFAULT_NUM_DRAFTS
-        # The host scores K rows whether or not it found a match, so even a short one is free.
+        # vLLM scores K rows whether or not it found a match, so even a short one is free.
         if spec.prompt_lookup_min is None and spec.prompt_lookup_max is None:
             spec.prompt_lookup_min, spec.prompt_lookup_max = 1, 5
         super().configure(spec)
@@ -94,34 +106,36 @@ class NgramConfig(NgramSpeculatorConfig):
 class _CheckpointConfig(DraftModelSpeculatorConfig):
     speculator_class = PROPOSER
     supported_options = OPTIONS
-    # The host would refuse vocabularies that differ only by padding.
+    # vLLM would refuse vocabularies that differ only by padding.
     draft_has_own_vocab = False
     # Draft passes are captured at the target's batch sizes, and need no others.
     one_token_draft_decodes = False
     supports_watermarking = False
-    # The host would lower the whole server's limit to the drafter's. See `draft_context_len`.
+    # vLLM would lower the whole server's limit to the drafter's. See `draft_context_len`.
     max_model_len = None
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
         super().configure(spec)
-        _drafter(spec).check(spec)
+        _format(spec).fit_to(spec, DraftSpec.of(spec).options)
         vocabulary.check(spec.target_model_config, spec.draft_model_config)
         _refuse_unsupported(spec)
 
     @classmethod
     def draft_hf_overrides(cls, spec: SpeculativeConfig) -> Callable[[Any], Any]:
-        return functools.partial(_adapt, super().draft_hf_overrides(spec))
+        """Not vLLM's, which would copy the target's --hf-overrides into a model of its own, and
+        turn any model that has an MTP layer into that layer."""
+        return _adapt
 
     @classmethod
     def adapt_draft_model_config(cls, spec: SpeculativeConfig) -> None:
-        # `draft_hf_overrides` has adapted it. This is the last hook before the host's default.
-        ranks.choose_size(spec, splits=_drafter(spec).attends)
+        # `draft_hf_overrides` has adapted it. This is the last hook before vLLM's default.
+        ranks.choose_size(spec, splits=_format(spec).needs.kv_cache)
 
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
         if spec.num_speculative_tokens is None:
-            spec.num_speculative_tokens = _drafter(spec).max_drafts or DEFAULT_NUM_DRAFTS
+            spec.num_speculative_tokens = _format(spec).max_drafts or DEFAULT_NUM_DRAFTS
 
     @property
     def draft_context_len(self) -> int | None:
@@ -129,20 +143,29 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
         spec = self.spec_config
         limit = spec.max_model_len or super().max_model_len
         is_short = limit is not None and limit < spec.target_model_config.max_model_len
-        return limit if is_short and _drafter(spec).attends else None
+        return limit if is_short and _format(spec).needs.kv_cache else None
 
     @property
     def max_num_new_slots_for_drafting(self) -> int:
         """The rows that a drafter's first pass has beyond the target's."""
-        return _drafter(self.spec_config).extra_rows(self.num_speculative_tokens)
+        return _format(self.spec_config).needs.extra_rows(self.num_speculative_tokens)
 
 
 class ModelConfig(_CheckpointConfig, StandaloneARSpeculatorConfig):
     """A language model of its own."""
 
+    @property
+    def uses_aux_hidden_states(self) -> bool:
+        layers = getattr(self.spec_config.draft_model_config.hf_config, AUX_LAYERS, None)
+        return bool(layers) and DraftSpec.of(self.spec_config).needs.target_features
+
 
 class EagleConfig(_CheckpointConfig, Eagle3SpeculatorConfig):
-    """Attention layers over the target's features."""
+    """Attention layers over the target's features, at the target's positions."""
+
+    @classmethod
+    def draft_hf_overrides(cls, spec: SpeculativeConfig) -> Callable[[Any], Any]:
+        return functools.partial(_adapt_head, Eagle3SpeculatorConfig.draft_hf_overrides(spec))
 
 
 class MlpConfig(_CheckpointConfig):
@@ -152,16 +175,25 @@ class MlpConfig(_CheckpointConfig):
     shares_target_positions = False
 
 
-def _drafter(spec: SpeculativeConfig) -> formats.Format:
+def _format(spec: SpeculativeConfig) -> formats.Format:
     return formats.recognise(spec.draft_model_config.hf_config)
 
 
-def _adapt(host_overrides: Callable[[Any], Any], hf_config: Any) -> Any:
-    # The host's overrides need one, but an MLP speculator saved from its config alone has none.
-    hf_config.architectures = hf_config.architectures or [""]
-    hf_config = host_overrides(hf_config)
-    formats.recognise(hf_config).adapt_config()
+def _adapt(hf_config: Any) -> Any:
+    if found := formats.find(hf_config):  # vLLM first calls this on a dummy config.
+        found.adapt_config()
     return hf_config
+
+
+def _adapt_head(vllm_overrides: Callable[[Any], Any], hf_config: Any) -> Any:
+    """A head takes any scaling of the target's positions, but keeps the base it was trained at."""
+    theta = (getattr(hf_config, "rope_parameters", None) or {}).get("rope_theta")
+    hf_config.architectures = hf_config.architectures or [""]  # vLLM's overrides need one.
+    hf_config = vllm_overrides(hf_config)
+    if theta is not None:
+        hf_config.rope_parameters = hf_config.rope_parameters | {"rope_theta": theta}
+        vars(hf_config).pop("rope_theta", None)
+    return _adapt(hf_config)
 
 
 def _refuse_unsupported(spec: SpeculativeConfig) -> None:

@@ -4,63 +4,71 @@ from __future__ import annotations
 
 import difflib
 import json
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal
 
+import pydantic
 from vllm.exceptions import VLLMValidationError
 
 from . import traits
 
-# Each option's values, default first, where Volley does not supply the worker. A backend replaces
-# entries through its platform's `speculator_choices`.
-HOST_CHOICES: dict[str, tuple[Any, ...]] = {
-    "acceptance": ("rejection",),
-    "adaptive": (False,),
-    "draft_weights": ("original",),
-    "copy_repeats": (True, False),
-}
 POSTERIOR = ("posterior_threshold", "posterior_alpha")
+Probability = Annotated[float, pydantic.Field(strict=True, ge=0, le=1)]
 
 
-class Options(NamedTuple):
+class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     """The user's options, checked and with defaults filled in."""
 
-    acceptance: str
+    acceptance: Literal["exact", "rejection", "typical"]
     adaptive: bool
     draft_weights: str
-    posterior_threshold: float = 0.09
-    posterior_alpha: float = 0.3
+    posterior_threshold: Probability = 0.09
+    posterior_alpha: Probability = 0.3
     copy_repeats: bool = True
+    target_features: bool = True
 
     @classmethod
     def of(cls, spec: Any) -> Options:
-        given = spec.speculator_options or {}
-        device = traits.of_platform()
-        choices = HOST_CHOICES | {"draft_weights": device.draft_weights}
-        if device.has_volley_engine:
-            choices |= {"acceptance": ("exact", "rejection", "typical"), "adaptive": (True, False)}
-        for name, value in given.items():
-            if name not in cls._fields:
-                nearest = difflib.get_close_matches(name, cls._fields, n=1)
-                hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
-                raise ValueError(
-                    f"speculator_options has no option '{name}'. {hint}"
-                    f"The options are: {', '.join(cls._fields)}."
-                )
-            if name in POSTERIOR:
-                _check_posterior(name, value, given.get("acceptance"))
-            elif value not in choices[name]:
+        given, choices = spec.speculator_options or {}, _choices(traits.of_platform())
+        try:
+            options = cls(**{name: values[0] for name, values in choices.items()} | given)
+        except pydantic.ValidationError as error:
+            raise ValueError(_explain(error.errors()[0])) from None
+        for name, values in choices.items():
+            if (value := getattr(options, name)) not in values:
                 raise ValueError(
                     f"speculator_options: '{name}' cannot be {value!r} on this backend. "
-                    f"Set it to one of: {', '.join(map(json.dumps, choices[name]))}."
+                    f"Set it to one of: {', '.join(map(json.dumps, values))}."
                 )
-        options = cls(**{name: values[0] for name, values in choices.items()} | given)
-        if conflict := _needs_a_fixed_length(spec):
-            if given.get("adaptive"):
-                raise ValueError(f'"adaptive" cannot be true with {conflict}. Remove one of them.')
-            return options._replace(adaptive=False)
-        if options.acceptance != "exact" and "adaptive" not in given:
-            return options._replace(adaptive=False)  # A seed's text would depend on the clock.
+        if options.acceptance != "typical" and (stray := given.keys() & POSTERIOR):
+            raise ValueError(
+                f"speculator_options: '{min(stray)}' belongs to typical acceptance. "
+                'Add "acceptance": "typical", or remove it.'
+            )
+        conflict = _needs_a_fixed_length(spec)
+        if conflict and options.adaptive and "adaptive" in given:
+            raise ValueError(f'"adaptive" cannot be true with {conflict}. Remove one of them.')
+        # Under the other rules, a seed's text would depend on the clock.
+        if conflict or (options.acceptance != "exact" and "adaptive" not in given):
+            return options.model_copy(update={"adaptive": False})
         return options
+
+
+def _choices(device: traits.DeviceTraits) -> dict[str, tuple[Any, ...]]:
+    """The options whose values depend on the backend, each with its default first."""
+    ours = device.has_volley_engine
+    return {
+        "acceptance": ("exact", "rejection", "typical") if ours else ("rejection",),
+        "adaptive": (True, False) if ours else (False,),
+        "draft_weights": device.draft_weights,
+    }
+
+
+def _explain(error: Any) -> str:
+    name, known = error["loc"][0], list(Options.model_fields)
+    if name in known:
+        return f"speculator_options: '{name}' cannot be {error['input']!r}. {error['msg']}."
+    hint = "".join(f"Did you mean '{it}'? " for it in difflib.get_close_matches(name, known, n=1))
+    return f"speculator_options has no option '{name}'. {hint}The options are: {', '.join(known)}."
 
 
 def _needs_a_fixed_length(spec: Any) -> str | None:
@@ -69,18 +77,6 @@ def _needs_a_fixed_length(spec: Any) -> str | None:
     if spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe:
         return "a mixture of experts under data parallelism, whose ranks wait for each other"
     return None
-
-
-def _check_posterior(name: str, value: Any, acceptance: str | None) -> None:
-    if acceptance != "typical":
-        raise ValueError(
-            f"speculator_options: '{name}' belongs to typical acceptance. "
-            'Add "acceptance": "typical", or remove it.'
-        )
-    if type(value) not in (int, float) or not 0 <= value <= 1:
-        raise ValueError(
-            f"speculator_options: '{name}' cannot be {value!r}. Set it to a number from 0 to 1."
-        )
 
 
 def _switch(params: Any) -> Any:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def choose_size(spec: SpeculativeConfig, *, splits: bool) -> None:
-    """Settles `draft_tensor_parallel_size`. The host takes the target's where it is left unset."""
+    """Settles `draft_tensor_parallel_size`. vLLM takes the target's where it is left unset."""
     size, wanted = spec.target_parallel_config.tensor_parallel_size, spec.draft_tensor_parallel_size
     if wanted not in (None, size):
         return

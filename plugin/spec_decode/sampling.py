@@ -14,44 +14,50 @@ LIMIT = 1e4
 class DraftSampler:
     """
     exact: with the noise that the target will draw, so that the two agree far more often.
-    rejection: with noise of its own. The rule then needs the logits, which `kept` holds.
+    rejection: with noise of its own. The rule then needs the logits, which `draft_logits` holds.
     typical: the likeliest token.
     """
 
     def __init__(self, rule: str, vllm_config: VllmConfig, device: torch.device) -> None:
-        # One more, for state -1: the requests that only pad a graph.
-        target, num_states = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs + 1
+        target, max_num_reqs = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs
         self.rule = rule
         self.vocab_size, self.use_fp64 = target.get_vocab_size(), target.use_fp64_gumbel
-        self.kept = None
-        if rule == "rejection":
-            shape = num_states, vllm_config.num_speculative_tokens, self.vocab_size
-            self.kept = DraftLogitsCache(*shape, dtype=target.head_dtype, fill=0, device=device)
+        # A graph replays `sample`, so its inputs are copied to buffers that never move. A request
+        # index of -1 marks a row that only pads a graph, or belongs to a dummy run.
+        self.req_indices = torch.full((max_num_reqs,), -1, device=device)
+        self.temperature = torch.zeros(max_num_reqs, dtype=torch.float32, device=device)
+        self.seeds = torch.zeros_like(self.req_indices)
+        self.draft_logits = None
+        if rule == "rejection":  # With one more row, for index -1.
+            shape = max_num_reqs + 1, vllm_config.num_speculative_tokens, self.vocab_size
+            self.draft_logits = DraftLogitsCache(
+                *shape, dtype=target.head_dtype, fill=0, device=device
+            )
 
-    def __call__(
-        self,
-        states: Tensor,
-        temperature: Tensor,
-        seeds: Tensor,
-        logits: Tensor,
-        positions: Tensor,
-        first: Tensor | int,
-    ) -> Tensor:
-        """Returns drafts `first` onwards, which the target will sample at `positions`.
+    def begin(self, req_indices: Tensor | None, temperature: Tensor, seeds: Tensor) -> None:
+        """Takes a step's requests. The other two are indexed by request index."""
+        self.req_indices.fill_(-1)
+        if req_indices is not None:
+            self.req_indices[: len(req_indices)] = req_indices
+        if self.rule != "typical":
+            self.temperature.copy_(temperature)
+        self.seeds.copy_(seeds)
+
+    def sample(self, logits: Tensor, positions: Tensor, first: Tensor | int) -> Tensor:
+        """Returns the drafts from number `first` on, which the target will sample at `positions`.
 
         positions: [requests, drafts], like the result. logits has a row for each.
         """
-        logits = logits[:, : self.vocab_size]
-        rows = states[:, None].expand_as(positions).flatten()
-        if self.kept is not None:
-            logits = self._distribution(logits).to(self.kept.values.dtype)
+        logits, indices = logits[:, : self.vocab_size], self.req_indices[: len(positions), None]
+        if (cache := self.draft_logits) is not None:
+            logits = self._distribution(logits).to(cache.values.dtype)
             columns = first + torch.arange(positions.shape[1], device=positions.device)
-            self.kept.values[states[:, None], columns] = logits.unflatten(0, positions.shape)
+            cache.values[indices, columns] = logits.unflatten(0, positions.shape)
         tokens = gumbel_sample(
             logits,
-            rows,
-            torch.zeros_like(temperature) if self.rule == "typical" else temperature,
-            seeds,
+            indices.expand_as(positions).flatten(),
+            self.temperature,
+            self.seeds,
             positions.flatten(),
             apply_temperature=True,
             is_drafting=self.rule != "exact",

@@ -1,19 +1,26 @@
-"""Decides which requests get drafts and how many, in the engine's process."""
+"""vLLM's scheduler, which tells the planner about each step and carries out its plan."""
 
 import time
 from typing import Any
 
-import numpy as np
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.request import Request
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
 
-from . import gauges, in_use, plan
-from .backlog import Backlog
-from .config import ModelConfig
-from .costs import Step
+from ..runtime import logger
+from . import in_use, spec, traits, transport
+from .drafters.base import Needs
 from .options import switched_off
-from .policy import Load, Policy
+from .planning import values
+from .planning.draft_kv import DraftKV
+from .planning.planner import Planner
+
+# vLLM names the layers of a language model that drafts with this prefix.
+DRAFT_LAYERS = "draft_model"
+# What to assume of the speculative methods that vLLM serves itself: they never skip a step.
+VLLM_DRAFTER = Needs(target_features=True)
 
 
 class Scheduler(scheduler.Scheduler):
@@ -21,146 +28,122 @@ class Scheduler(scheduler.Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        family = self.vllm_config.speculative_config.speculator_config
-        self.draft_context_len: int | None = getattr(family, "draft_context_len", None)
-        # Without a table of K, the host pads a prompt's last token with K rows that nothing
-        # drafted, and returns those rows among the prompt's log-probabilities.
+        # Without a table of K, vLLM pads a prompt's last token with K rows that nothing drafted,
+        # and returns those rows among the prompt's log-probabilities.
         fixed = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
         self.dynamic_sd_lookup = self.dynamic_sd_lookup or fixed
-        self.current_k = self.num_spec_tokens
+        self.planner = self._make_planner()
+        # How many of its drafts each request may have scored, by the last plan that included it.
+        self.draft_lengths: dict[str, int] = {}
+        self.last_output_time = 0.0
 
-        adaptive = plan.is_adaptive(self.vllm_config)
-        self.policy = Policy(plan.lengths(self.vllm_config)) if adaptive else None
-        # The target's features are gone after their step, so such a drafter cannot catch up.
-        # One with no cache at all has nothing to catch up with.
-        self.needs_features = family.base_method == "eagle3"
-        self.catches_up = adaptive and isinstance(family, ModelConfig)
-        self.backlog = Backlog(self.kv_cache_manager, self.kv_cache_config.kv_cache_groups)
-        # By the id of each scheduler output that is in flight: its step, and when it was made.
-        self.in_flight: dict[int, tuple[Step, float]] = {}
-        self.last_done = 0.0
-        self.reached, self.accepted = np.zeros((2, self.num_spec_tokens))
+    def _make_planner(self) -> Planner:
+        config, settings = self.vllm_config, self.vllm_config.speculative_config
+        needs = spec.DraftSpec.of(settings).needs if in_use(config) else VLLM_DRAFTER
+        groups = {
+            index: group
+            for index, group in enumerate(self.kv_cache_config.kv_cache_groups)
+            if any(name.startswith(DRAFT_LAYERS) for name in group.layer_names)
+        }
+        # Catching up writes to a request's earlier blocks. A sliding window has given those to
+        # other requests, and a KV connector may have saved them as complete.
+        keeps_blocks = all(group.manager_cls is FullAttentionManager for group in groups.values())
+        may_fall_behind = spec.is_adaptive(config) and keeps_blocks and self.connector is None
+        setup = values.Setup(
+            widths=spec.widths(config),
+            has_kv_cache=needs.kv_cache,
+            catches_up=needs.catches_up and may_fall_behind,
+            shares_blocks=self.cache_config.enable_prefix_caching or self.connector is not None,
+            context_len=getattr(settings.speculator_config, "draft_context_len", None),
+            queues_work=not traits.of_platform().is_synchronous,
+            has_graphs=bool(config.compilation_config.cudagraph_mode),
+        )
+        group_ids = list(groups)
+
+        def block_ids(request_id: str, group: int, part: slice) -> list[int]:
+            blocks = self.kv_cache_manager.get_blocks(request_id).blocks[group_ids[group]]
+            return [block.block_id for block in blocks[part]]
+
+        return Planner(setup, DraftKV([group.block_size for group in groups.values()], block_ids))
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         for request in self.running:
-            if request.spec_token_ids and not self._takes_drafts(request):
-                request.spec_token_ids = []
+            if request.spec_token_ids:
+                length = self.draft_lengths.get(request.request_id, 0)
+                request.spec_token_ids = request.spec_token_ids[:length]
         return super().schedule(*args, **kwargs)
 
-    def _takes_drafts(self, request: Request) -> bool:
-        if self.draft_context_len is not None and request.num_tokens > self.draft_context_len:
-            return False
-        return not switched_off(request.sampling_params)
-
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
-        output = scheduler_output
-        requests = [self.requests[name] for name in output.num_scheduled_tokens]
-        takers = [request for request in requests if self._takes_drafts(request)]
-        if self.catches_up:
-            self._update_backlog(output)
-        if self.policy and requests:
-            self._adapt(self.policy, output, requests, takers)
-        elif takers:
-            self.current_k = output.num_spec_tokens_to_schedule
-        if not takers:
-            output.num_spec_tokens_to_schedule = 0
-        super()._update_after_schedule(output)
+        if scheduler_output.num_scheduled_tokens:
+            plan = self.planner.plan(self._describe(scheduler_output))
+            self.draft_lengths.update(plan.lengths)
+            scheduler_output.num_spec_tokens_to_schedule = plan.num_drafts
+            transport.attach_plan(scheduler_output, plan)
+        super()._update_after_schedule(scheduler_output)
 
-    def _update_backlog(self, output: SchedulerOutput) -> None:
-        self.backlog.forget(output.finished_req_ids)
-        self.backlog.copy(output.kv_cache_block_copies or ())
-        for new in output.scheduled_new_reqs:  # Those that resume after preemption are here too.
-            self.backlog.admit(new.req_id, new.num_computed_tokens)
+    def _describe(self, output: SchedulerOutput) -> values.Batch:
+        new = {request.req_id for request in output.scheduled_new_reqs}  # Or resumed.
+        requests = [
+            values.Request(
+                id=name,
+                begin=request.num_computed_tokens,
+                num_rows=num_rows,
+                num_scored=len(output.scheduled_spec_decode_tokens.get(name, ())),
+                length=request.num_tokens,
+                num_generated=request.num_output_tokens,
+                max_tokens=request.max_tokens,
+                switched_off=switched_off(request.sampling_params),
+                is_new=name in new,
+            )
+            for name, num_rows in output.num_scheduled_tokens.items()
+            for request in [self.requests[name]]
+        ]
+        # Requests that wait behind an unfinished prompt will join as soon as it is done.
+        last = requests[-1]
+        num_waiting = len(self.waiting) if last.begin + last.num_rows < last.length else 0
+        load = min(len(self.running) + num_waiting, self.max_num_running_reqs)
+        return values.Batch(
+            requests,
+            fixed_k=output.num_spec_tokens_to_schedule,
+            num_joining=max(load - len(requests), 0),
+            uses_drafts=not output.skip_drafts,
+            block_copies=output.kv_cache_block_copies or (),
+        )
 
-    def _adapt(
-        self,
-        policy: Policy,
-        output: SchedulerOutput,
-        requests: list[Request],
-        takers: list[Request],
-    ) -> None:
-        context = sum(request.num_tokens for request in requests) / len(requests)
-        k, rests = 0, True
-        if takers:
-            num_unread = sum(map(self._num_unread, takers)) if self.catches_up else 0
-            left = sum(policy.tokens_left(it.num_output_tokens, it.max_tokens) for it in takers)
-            load = Load(self._batch_size(output), context, num_unread, left / len(takers))
-            choice = policy.choose(load, not output.skip_drafts)
-            k = 0 if output.skip_drafts else choice.num_drafts
-            rests, self.current_k = choice.rests, choice.best
-        if self.needs_features and (takers or self.cache_config.enable_prefix_caching):
-            rests = False
-        # How many drafts were kept may not be known yet, and the backlog needs exact lengths.
-        rests &= not output.scheduled_spec_decode_tokens
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> Any:
+        if scheduler_output.num_scheduled_tokens:
+            self.planner.observe(self._record(scheduler_output, model_runner_output))
+            if self.planner.tally.acceptance_is_near_zero:
+                logger.warning_once(
+                    "The target accepts almost none of the drafts, so speculation is not helping. "
+                    "Check that the drafter was made for this target; `volley bench` compares them."
+                )
+        return super().update_from_output(scheduler_output, model_runner_output)
 
-        unread = self._unread(output, requests, rests) if self.catches_up else ()
-        output.num_spec_tokens_to_schedule, output.volley_plan = k, plan.Plan(rests, unread)
-        num_rows = output.total_num_scheduled_tokens
-        num_read = 0 if rests else num_rows + sum(count for _, count in unread)
-        num_scored = sum(map(len, output.scheduled_spec_decode_tokens.values()))
-        step = Step(len(requests), num_rows, num_scored, context, k, num_read)
-        self.in_flight[id(output)] = step, time.perf_counter()
-
-    def _batch_size(self, output: SchedulerOutput) -> int:
-        """Counts those that wait behind a prompt, since they will soon join the batch."""
-        newest = self.running[-1]
-        end = newest.num_computed_tokens + output.num_scheduled_tokens.get(newest.request_id, 0)
-        num_joining = len(self.waiting) if end < newest.num_prompt_tokens else 0
-        return min(len(self.running) + num_joining, self.max_num_running_reqs)
-
-    def _num_unread(self, request: Request) -> int:
-        start = self.backlog.starts.get(request.request_id, request.num_computed_tokens)
-        return max(request.num_tokens - 1 - start, 0)
-
-    def _unread(
-        self, output: SchedulerOutput, requests: list[Request], rests: bool
-    ) -> tuple[tuple[str, int], ...]:
-        unread, backlog = [], self.backlog
-        new = {request.req_id for request in output.scheduled_new_reqs}
-        for request in requests if rests or backlog.stale_blocks or backlog.starts else ():
-            name, begin = request.request_id, request.num_computed_tokens
-            end = begin + output.num_scheduled_tokens[name]
-            if rests and name in new:  # Its prefix may be one that this same step computes.
-                backlog.admit(name, begin)
-            if rests or (name in backlog.starts and not self._takes_drafts(request)):
-                backlog.skip(name, begin, end)
-            elif (start := backlog.read(name, begin, end)) < begin:
-                unread.append((name, begin - start))
-        return tuple(unread)
-
-    def update_from_output(self, scheduler_output: SchedulerOutput, *args: Any) -> Any:
-        now, flight = time.perf_counter(), self.in_flight.pop(id(scheduler_output), None)
-        outputs = super().update_from_output(scheduler_output, *args)
-        if self.policy and flight:
-            step, scheduled = flight
-            self.policy.observe(step, now - max(scheduled, self.last_done))
-            self.policy.acceptance.observe(self.reached, self.accepted)
-            self.last_done = now
-        self.reached[:] = self.accepted[:] = 0
-        return outputs
+    def _record(self, step: SchedulerOutput, output: ModelRunnerOutput) -> values.StepRecord:
+        plan, planned_time = transport.plan_of(step)
+        start, self.last_output_time = max(planned_time, self.last_output_time), time.perf_counter()
+        drafts = step.scheduled_spec_decode_tokens
+        verdicts = {
+            name: (len(drafts[name]), len(tokens) - 1)
+            for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False)
+            if tokens and name in drafts
+        }
+        return values.StepRecord(plan, self.last_output_time - start, verdicts)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        if self.policy:
-            self.policy.observe_answer(request.num_output_tokens)
+        is_aborted = request.status == RequestStatus.FINISHED_ABORTED
+        self.planner.finish(request.request_id, None if is_aborted else request.num_output_tokens)
+        self.draft_lengths.pop(request.request_id, None)
         return super()._free_request(request, *args, **kwargs)
-
-    def make_spec_decoding_stats(
-        self,
-        spec_decoding_stats: Any,
-        num_draft_tokens: int,
-        num_accepted_tokens: int,
-        num_verified_tokens: int,
-    ) -> Any:
-        # A slot that n-gram drafting left empty was paid for all the same.
-        self.reached[: min(max(num_verified_tokens, 1), num_accepted_tokens + 1)] += 1
-        self.accepted[:num_accepted_tokens] += 1
-        return super().make_spec_decoding_stats(
-            spec_decoding_stats, num_draft_tokens, num_accepted_tokens, num_verified_tokens
-        )
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         if (stats := super().make_stats(*args, **kwargs)) and in_use(self.vllm_config):
-            gauges.attach(stats, self.current_k, self.policy.last.gain if self.policy else None)
+            planner = self.planner
+            undrafted = planner.tally.take_undrafted()
+            transport.attach_metrics(stats, planner.current_k, planner.gain, undrafted)
         return stats
 
 

@@ -1,25 +1,45 @@
-"""The one line that says how an engine will run."""
+"""The lines of the log that say how an engine will run."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ..runtime import logger
-from . import formats, in_use
-from .options import Options
+from . import in_use
+from .spec import DraftSpec
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
 
 
 def announce(config: VllmConfig, backend: str, kernels: str) -> None:
     parts = [f"{backend} backend", kernels]
     if in_use(config):
-        spec = config.speculative_config
-        options, drafter = Options.of(spec), "n-gram drafter"
-        if spec.method != "ngram":
-            kind = formats.recognise(spec.draft_model_config.hf_config)
-            drafter = f"{kind.name} drafter on {options.draft_weights} weights"
-        k = f"K {'up to' if options.adaptive else '='} {spec.num_speculative_tokens}"
+        found, _, options = DraftSpec.of(config.speculative_config)
+        drafter = "n-gram drafter"
+        if found:
+            drafter = f"{found.name} drafter on {options.draft_weights} weights"
+        k = f"K {'up to' if options.adaptive else '='} {config.num_speculative_tokens}"
         parts += [drafter, k, f"{options.acceptance} acceptance"]
     logger.info("Volley: %s.", ", ".join(parts))
+
+
+def announce_limits(config: VllmConfig, cache: KVCacheConfig, layers: Collection[str]) -> None:
+    """Says how much of the KV cache the drafter's `layers` take, and where drafting stops."""
+    length = config.model_config.max_model_len
+    sizes = {
+        name: layer.page_size_bytes * group.max_allocated_blocks_per_request(config)
+        for group in cache.kv_cache_groups
+        for name, layer in group.kv_cache_specs.items()
+    }
+    share = sum(size for name, size in sizes.items() if name in layers) / sum(sizes.values())
+    limit = config.speculative_config.speculator_config.draft_context_len
+    reach = f"It drafts up to the full length of {length} tokens."
+    if limit is not None and limit < length:
+        reach = (
+            f"Drafting stops when a request reaches {limit} tokens, the drafter's context; "
+            f"generation goes on to {length}."
+        )
+    logger.info_once("The drafter takes %.0f%% of the KV cache. %s", 100 * share, reach)

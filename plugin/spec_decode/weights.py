@@ -1,17 +1,19 @@
 """Checks a drafter's checkpoint before anything is loaded.
 
-The host's loader leaves a missing matrix uninitialised and trims one that is too large. Neither
+vLLM's loader leaves a missing matrix uninitialised and trims one that is too large. Neither
 would change the text, so the only sign would be a server that is slower than it should be.
 """
 
-import pickle
+from pathlib import Path
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
 from .formats import Format
+from .formats.base import Shapes
+from .formats.files import load
 
 FIX = "Download it again, or correct its config.json"
 
@@ -21,18 +23,7 @@ def check(drafter: Format, vllm_config: VllmConfig) -> None:
     loader = get_model_loader(get_draft_load_config(vllm_config))
     if draft.quantization or not isinstance(loader, DefaultModelLoader):
         return  # These have layouts of their own, or no files at all.
-    try:
-        # Safetensors files are mapped, not read. Others go through torch's weights-only loader.
-        found = {
-            drafter.weight_name(name): tuple(weight.shape)
-            for name, weight in loader.get_all_weights(draft, None)
-        }
-    except pickle.UnpicklingError:
-        raise ValueError(
-            f"The drafter {draft.model} has a pickled file that holds more than tensors. Volley "
-            "does not run those. Use a copy of it in safetensors format."
-        ) from None
-
+    found = {drafter.weight_name(name): shape for name, shape in _read(loader, draft).items()}
     expected = drafter.weight_shapes(found)
     if missing := [name for name in expected if name not in found]:
         names = ", ".join(missing[:3]) + (f" and {len(missing) - 3} more" if missing[3:] else "")
@@ -43,6 +34,23 @@ def check(drafter: Format, vllm_config: VllmConfig) -> None:
                 f"In the {drafter.name} drafter {draft.model}, {name} has the shape "
                 f"{list(found[name])}, but its config implies {list(shape)}. {FIX}."
             )
+
+
+def _read(loader: DefaultModelLoader, draft: ModelConfig) -> Shapes:
+    try:
+        _, files, is_safetensors, _ = loader._prepare_weights(
+            draft.model, None, draft.revision, True, None
+        )
+    except RuntimeError as error:
+        raise ValueError(
+            f"The drafter {draft.model} has no weights in the load format "
+            f"{loader.load_config.load_format!r}. If its files have another format, add "
+            '"draft_load_config": {"load_format": "auto"} to the speculative config.'
+        ) from error
+    shapes: Shapes = {}
+    for file in files:
+        shapes |= {name: tuple(it.shape) for name, it in load(Path(file), is_safetensors).items()}
+    return shapes
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -27,7 +27,7 @@ def train(model, logits_and_labels, steps):
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    return model.eval()
+    return model
 
 
 def llama(**config):
@@ -38,7 +38,9 @@ def llama(**config):
 
 def speaker():
     model = llama()
-    return train(model, lambda text, _: (model(text[:, :-1]).logits[:, 1:], text[:, 2:]), 120)
+    return train(
+        model, lambda text, _: (model(text[:, :-1]).logits[:, 1:], text[:, 2:]), 120
+    ).eval()
 
 
 def prompts_and_answers():

@@ -50,14 +50,15 @@ def tiny_engine(model, **arguments):
     return engine(model, skip_tokenizer_init=True, **arguments)
 
 
+def defaults(drafter, num_drafts=4):
+    """The options that users get."""
+    return {"method": "volley", "model": drafter, "num_speculative_tokens": num_drafts}
+
+
 def volley(drafter, num_drafts=4, **options):
-    """Unless a test asks otherwise, the clock does not choose K and the drafts are the model's."""
-    return {
-        "method": "volley",
-        "model": drafter,
-        "num_speculative_tokens": num_drafts,
-        "speculator_options": {"adaptive": False, "copy_repeats": False} | options,
-    }
+    """For tests of the drafts themselves: K is fixed, and every draft is the model's own."""
+    options = {"adaptive": False, "copy_repeats": False} | options
+    return defaults(drafter, num_drafts) | {"speculator_options": options}
 
 
 def tiny_prompts(lengths=PROMPT_LENGTHS, seed=0):
@@ -118,7 +119,7 @@ def counter(llm, name):
 
 def acceptance(llm):
     accepted = counter(llm, "spec_decode_num_accepted_tokens")
-    return accepted / counter(llm, "spec_decode_num_draft_tokens")
+    return accepted / counter(llm, "spec_decode_num_verified_tokens")
 
 
 def accepted_by_position(llm):

@@ -31,14 +31,14 @@ def imitate_a_gpu(proposer, emulated_kernels):
     """With the CUDA kernels' own source, graphs of 2 and 6 requests, and no reading of results."""
     kernels = Library(emulated_kernels)
     ops.lay_out_draft, ops.verify = kernels.lay_out_draft, kernels.verify
-    proposer.reads_rejections = False
+    proposer.drafter.traits = proposer.traits._replace(is_synchronous=False)
     proposer.attn_cg_support = SimpleNamespace(min_cg_support=AttentionCGSupport.UNIFORM_BATCH)
     config = proposer.vllm_config.compilation_config
     config.decode_cudagraph_capture_request_sizes, config.max_cudagraph_capture_size = [2, 6], 64
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(config, "cudagraph_mode", CUDAGraphMode.FULL))
         patches.enter_context(
-            mock.patch("vllm_volley.spec_decode.passes.CudaGraphManager", Replays)
+            mock.patch("vllm_volley.spec_decode.drafters.passes.CudaGraphManager", Replays)
         )
         patches.enter_context(mock.patch("vllm.v1.worker.gpu.cudagraph_utils.current_platform"))
         proposer.init_cudagraph_manager(CUDAGraphMode.FULL_AND_PIECEWISE)

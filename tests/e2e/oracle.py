@@ -43,18 +43,10 @@ def pard_acceptance(model, prompts, answers, count):
     return [sum(run > position for run in runs) / len(runs) for position in range(count)]
 
 
-def repeat(text, count):
-    """The last token and the next `count`, where the last 3 to 8 have occurred before."""
-    for length in range(8, 2, -1):
-        for end in range(len(text) - count, length - 1, -1):
+def repeat(text, count, shortest):
+    """What followed the longest and then latest match of the text's end, over and over."""
+    for length in range(8, shortest - 1, -1):
+        for end in range(len(text) - 1, length - 1, -1):
             if text[end - length : end] == text[-length:]:
-                return text[end - 1 : end + count]
-    return None
-
-
-def long_repeat(text, count, match=5):
-    """What followed the last `match` tokens when they last occurred, over and over, if they did."""
-    for end in range(len(text) - 1, match - 1, -1):
-        if text[end - match : end] == text[-match:]:
-            return (text[end:] * count)[:count]
+                return (text[end:] * count)[:count]
     return None

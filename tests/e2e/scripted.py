@@ -1,18 +1,35 @@
-"""Engines whose K follows a script instead of the clock."""
+"""Engines whose K follows a script instead of the clock. The rest of the planner is real."""
 
 import itertools
+import random
 
-from vllm_volley.spec_decode.policy import Choice, Policy
+import numpy as np
+
+from vllm_volley.spec_decode.planning.choice import Chooser
+
+# In a script: each request draws a K of its own, and often 0; or the real choice is made.
+MIXED, CLOCK = -1, -2
+# It drafts at every length, skips for long enough to cross a block's edge, and catches up.
+VARIED = (9, 9, 0, 0, 0, 1, MIXED, MIXED, MIXED, 9, 2, 0, 3, MIXED, 9, 9, 9)
 
 
 def use(monkeypatch, folder):
-    """Returns a function that sets the lengths that engines forked later take in turn."""
-    file, turns = folder / "lengths", itertools.count()
+    """Returns a function that sets the lengths that engines forked later take in turn.
 
-    def choose(*_):
-        lengths = file.read_text().split()
-        k = int(lengths[next(turns) % len(lengths)])
-        return Choice(k, not k, k, 1.0)
+    A length above an engine's ceiling stands for the ceiling.
+    """
+    file, turns, rng = folder / "lengths", itertools.count(), random.Random(0)
+    by_the_clock = Chooser.choose
 
-    monkeypatch.setattr(Policy, "choose", choose)
+    def choose(chooser, batch, requests, missing):
+        lengths, ceiling = file.read_text().split(), chooser.setup.widths[-1]
+        k = min(int(lengths[next(turns) % len(lengths)]), ceiling)
+        if k == CLOCK:
+            return by_the_clock(chooser, batch, requests, missing)
+        chooser.best_k = ceiling if k == MIXED else k
+        if k == MIXED:
+            return np.array([max(rng.randint(-1, ceiling), 0) for _ in requests])
+        return np.full(len(requests), k)
+
+    monkeypatch.setattr(Chooser, "choose", choose)
     return lambda *lengths: file.write_text(" ".join(map(str, lengths)))

@@ -38,10 +38,12 @@ class DraftSpy:
                     proposer, batch, *args, num_speculative_tokens=num_speculative_tokens, **kwargs
                 ).clone()
             guesses = []
-            for state, row in zip(batch.idx_mapping, drafts, strict=True):
+            for name, state, row in zip(batch.req_ids, batch.idx_mapping, drafts, strict=True):
+                # The drafts past a request's own K are never scored.
+                k = min(proposer.plan.lengths.get(name, len(row)), num_speculative_tokens)
                 if (length := int(states.total_len.gpu[state])) > states.prefill_len.gpu[state]:
                     context = states.all_token_ids.gpu[state, :length].tolist()
-                    guesses.append((context, row[:num_speculative_tokens].tolist()))
+                    guesses.append((context, row[:k].tolist()))
                     text = next((text for text in texts if text[:length] == context), [])
                     steered = text[length:][: len(row)]
                     num_right = len(row) if all_right else rng.randint(0, len(row))
@@ -69,6 +71,13 @@ class DraftSpy:
 
     def counted_draft_rows(self):
         return sum(self.draft_rows)
+
+    def count_lookups(self):
+        ngram = self.model_runner.speculator.drafter.ngram
+        ngram.propose = mock.Mock(wraps=ngram.propose)
+
+    def counted_lookups(self):
+        return self.model_runner.speculator.drafter.ngram.propose.call_count
 
     def imitate_a_gpu(self, emulated_kernels):
         graphs.imitate_a_gpu(self.model_runner.speculator, emulated_kernels)
@@ -135,7 +144,8 @@ class DraftSpy:
         rule._verify = verify
 
     def read_rejections(self, reads):
-        self.model_runner.speculator.reads_rejections = reads
+        drafter = self.model_runner.speculator.drafter
+        drafter.traits = drafter.traits._replace(is_synchronous=reads)
 
     def overheat(self):
         """Takes temperature 2, the most that a request may ask for, to mean a million."""
@@ -151,7 +161,7 @@ class DraftSpy:
         """The global size, the target's, the drafter's, and those of the drafter's kernels."""
         runner, proposer = self.model_runner, self.model_runner.speculator
         layers = self.vllm_config.compilation_config.static_forward_context
-        drafts = proposer.draft_attn_layer_names
+        drafts, passes = proposer.draft_attn_layer_names, getattr(proposer.drafter, "passes", None)
         return {
             "global": self.cache_config.block_size,
             "target": sorted(
@@ -161,14 +171,14 @@ class DraftSpy:
                     if set(group.layer_names) - drafts
                 }
             ),
-            "draft": list(proposer.block_sizes().values()),
+            "draft": list(passes.block_sizes().values()) if passes else [],
             "draft kernels": sorted({layers[name].kv_cache.shape[2] for name in drafts}),
         }
 
     def use_the_global_block_size(self):
-        proposer = self.model_runner.speculator
-        wrong = dict.fromkeys(proposer.block_sizes(), self.cache_config.block_size)
-        proposer.block_sizes = lambda: wrong
+        passes = self.model_runner.speculator.drafter.passes
+        wrong = dict.fromkeys(passes.block_sizes(), self.cache_config.block_size)
+        passes.block_sizes = lambda: wrong
 
     def make_copies_do_nothing(self, patch):
         """For one of the patches that call `batch_memcpy`, and no longer for any other."""

@@ -50,7 +50,7 @@ def test_doctor(written):
     assert "Every check passed" in subprocess.check_output([BIN / name, *arguments], text=True)
 
 
-def test_serve_speculates_and_reports_its_gain(written):
+def test_serve_speculates_and_reports_its_k(written):
     _, _, target, flag, config = written("vllm serve")
     assert flag == "--speculative-config"
     url, address = local_address()
@@ -60,9 +60,8 @@ def test_serve_speculates_and_reports_its_gain(written):
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{url}/v1/completions", body, headers)
         assert json.loads(fetch(request))["usage"]["completion_tokens"] == 40
-        assert metric(url, "spec_decode_num_drafts_total") > 0
+        assert metric(url, "spec_decode_num_accepted_tokens_total") > 0
         assert metric(url, "volley_num_drafts") in range(6)
-        assert metric(url, "volley_estimated_gain") >= 1
 
 
 def test_bench_gives_a_table_a_report_and_a_plot(written, tmp_path):
@@ -77,6 +76,6 @@ def test_bench_gives_a_table_a_report_and_a_plot(written, tmp_path):
         assert (load["same_text"], load["off"]["tokens_per_step"]) == (1, 1)
         assert sum(load["step_split"].values()) == pytest.approx(1)
         assert f"{load['gain']:.2f}x" in table
-        assert load["on"]["tokens_per_step"] == 1 or any(load["acceptance"])
+    assert any(load["on"]["tokens_per_step"] > 1 for load in report["loads"])
     assert ("--speculative-config" in table) == (report["recommended"] is not None)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

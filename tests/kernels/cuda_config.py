@@ -75,7 +75,9 @@ def main(folder):
             "AsyncScheduler",
         ), kind
         assert config.compilation_config.cudagraph_mode.has_full_cudagraphs(), kind
-        assert options.Options.of(config.speculative_config)[:3] == ("exact", True, "original")
+        chosen = options.Options.of(config.speculative_config)
+        assert (chosen.acceptance, chosen.adaptive) == ("exact", True)
+        assert chosen.draft_weights == "original"
 
     from vllm_volley.backends.cuda.worker import CudaWorker
 

@@ -52,13 +52,52 @@ def test_each_weight_is_named_when_missing_too_small_or_too_large(name, configur
                 check(config)
 
 
-def test_a_checkpoint_with_names_of_its_own_is_left_to_the_host(configure):
+def test_a_checkpoint_with_names_of_its_own_is_left_to_vllm(configure):
     config = configure(drafter={})
     stored = stored_in(file_of(config))
     save_file({name.replace("mlp", "ffn"): w for name, w in stored.items()}, file_of(config))
     drafter = formats.recognise(config.speculative_config.draft_model_config.hf_config)
     assert drafter.weight_shapes(stored)
     assert not drafter.weight_shapes(stored_in(file_of(config)))
+
+
+def test_an_eagle_head_is_not_taken_for_the_llama_that_its_config_describes(configure):
+    config = configure(drafter={"num_hidden_layers": 1})
+    save_file(stored_in(file_of(config)) | {"fc.weight": torch.zeros(72, 144)}, file_of(config))
+    with pytest.raises(ValueError, match=r'head for EAGLE.*Set "method" to "eagle"'):
+        check(config)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_damaged_file_is_named_with_its_cause(name, configure):
+    config = configure(drafter={})
+    stored, file = stored_in(file_of(config)), file_of(config).with_name(name)
+    file_of(config).unlink()
+    (torch.save if name.endswith(".bin") else save_file)(stored, file)
+    whole = file.read_bytes()
+    for content, cause in (
+        (whole[: len(whole) // 2], "damaged or cut short"),
+        (b"", r"damaged or cut short \(0 bytes\)"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n",
+            "a Git LFS pointer",
+        ),
+    ):
+        file.write_bytes(content)
+        with pytest.raises(ValueError, match=f"The drafter's file {file} is {cause}"):
+            check(config)
+
+
+def test_a_drafter_in_another_format_than_the_target_is_told_its_own_setting(configure):
+    def pickled(**spec):
+        config = configure({"load_format": "safetensors"}, {}, **spec)
+        torch.save(stored_in(file_of(config)), file_of(config).with_name("pytorch_model.bin"))
+        file_of(config).unlink()
+        return config
+
+    with pytest.raises(ValueError, match=r'"draft_load_config": ."load_format": "auto"'):
+        check(pickled())
+    check(pickled(draft_load_config={"load_format": "auto"}))
 
 
 class LeavesAFile:

@@ -7,8 +7,9 @@ from vllm import EngineArgs
 from vllm.config import CUDAGraphMode, KVTransferConfig
 
 from tests import heads
-from tests.models import DEEPSEEK, SMOLLM, TINY_VOCAB, add_tokenizer, make_tiny
-from vllm_volley.spec_decode import options, plan, traits
+from tests.models import DEEPSEEK, SMOLLM, TINY, TINY_VOCAB, add_tokenizer, make_tiny
+from vllm_volley.spec_decode import options, traits
+from vllm_volley.spec_decode.spec import is_adaptive, widths
 
 TP2 = {"tensor_parallel_size": 2}
 NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -36,7 +37,20 @@ def test_a_drafter_needs_no_other_setting(configure):
     spec = configure(drafter={}).speculative_config
     assert spec.num_speculative_tokens == 5
     assert spec.max_num_new_slots_for_drafting == 1
-    assert options.Options.of(spec) == ("exact", True, "int8", 0.09, 0.3, True)
+    assert options.Options.of(spec).model_dump() == {
+        "acceptance": "exact",
+        "adaptive": True,
+        "draft_weights": "int8",
+        "posterior_threshold": 0.09,
+        "posterior_alpha": 0.3,
+        "copy_repeats": True,
+        "target_features": True,
+    }
+
+
+@pytest.mark.parametrize(("given", "meant"), [("false", False), ("True", True), (0, False)])
+def test_a_switch_may_be_written_as_a_shell_leaves_it(given, meant, configure):
+    assert is_adaptive(configure(drafter={}, speculator_options={"adaptive": given})) is meant
 
 
 @pytest.mark.parametrize(
@@ -52,14 +66,14 @@ def test_a_drafter_needs_no_other_setting(configure):
 def test_each_length_that_may_be_chosen_has_graphs(spec, graphs, lengths, configure):
     config = configure(drafter={}, **spec)
     config.compilation_config.cudagraph_mode = CUDAGraphMode[graphs]
-    assert plan.lengths(config) == lengths
+    assert widths(config) == lengths
     rows = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
     assert list(rows) == [1 + k for k in lengths]
 
 
 def test_a_table_of_lengths_is_followed_unless_adaptive_is_asked_for_too(configure):
     table = {"drafter": {}, "num_speculative_tokens_per_batch_size": [(1, 8, 3)]}
-    assert not plan.is_adaptive(configure(**table))
+    assert not is_adaptive(configure(**table))
     with pytest.raises(ValueError, match="cannot be true with num_speculative_tokens_per_batch"):
         configure(**table, speculator_options={"adaptive": True})
 
@@ -171,7 +185,7 @@ def test_a_speculators_checkpoint_may_stand_in_for_its_target(spec, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["draft_model", None])
-def test_a_config_that_the_host_serves_is_left_to_it(method, configure):
+def test_a_config_that_vllm_serves_is_left_to_it(method, configure):
     config = configure(drafter={"pard_token": 0}, method=method, num_speculative_tokens=2)
     assert config.speculative_config.custom_method is None
 
@@ -198,13 +212,66 @@ def test_tokenizers_may_differ_only_in_their_special_tokens(configure, tmp_path)
         draft_with(["w0", "w2", "w1", *words[3:]])
 
 
-def test_another_platform_gets_only_what_the_host_can_do(monkeypatch, configure):
+def test_another_platform_gets_only_what_vllm_can_do(monkeypatch, configure):
     spec = configure(drafter={}).speculative_config
     monkeypatch.setattr(traits, "of_platform", traits.DeviceTraits)
-    assert options.Options.of(spec)[:3] == ("rejection", False, "original")
+    chosen = options.Options.of(spec)
+    assert (chosen.acceptance, chosen.adaptive) == ("rejection", False)
+    assert chosen.draft_weights == "original"
     spec.speculator_options = {"draft_weights": "int8"}
     with pytest.raises(ValueError, match="cannot be 'int8' on this backend"):
         options.Options.of(spec)
+
+
+def llama_named(*architectures, **config):
+    return TINY | {"model_type": "llama", "architectures": architectures} | config, {}
+
+
+@pytest.mark.parametrize(
+    ("drafter", "message"),
+    [
+        (llama_named("DFlashDraftModel", draft_vocab_size=40), 'for DFlash,.*to "dflash"'),
+        (llama_named("LlamaForCausalLM", dflash_config={"mask_token_id": 1}), "for DFlash,"),
+        (llama_named("Qwen3DSparkModel", pard_token=1), 'for DSpark,.*to "dspark"'),
+        (llama_named("EagleLlamaForCausalLM"), 'for EAGLE,.*to "eagle"'),
+        (llama_named("DeepseekV3ForCausalLMNextN"), 'for MTP,.*to "mtp"'),
+        (llama_named("Gemma4AssistantForCausalLM"), "for MTP,"),
+        (llama_named("MedusaModel"), "for Medusa,.*Choose another"),
+        (llama_named("LlamaForCausalLM", medusa_num_heads=4), "for Medusa,"),
+        (
+            llama_named("LlamaForSequenceClassification"),
+            "LlamaForSequenceClassification.*no format",
+        ),
+        (llama_named("LlamaModel"), "LlamaModel.*no format"),
+    ],
+)
+def test_a_checkpoint_of_no_known_format_is_refused_by_name(drafter, message, configure):
+    with pytest.raises(ValueError, match=message):
+        configure(drafter=drafter)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "glm4_moe"])
+def test_a_model_with_an_mtp_layer_drafts_as_itself(model_type, configure):
+    settings = DEEPSEEK | {"model_type": model_type, "num_nextn_predict_layers": 1}
+    draft = configure(drafter=settings).speculative_config.draft_model_config
+    assert (draft.hf_config.model_type, draft.get_total_num_hidden_layers()) == (model_type, 3)
+    assert draft.architecture.endswith("ForCausalLM")
+
+
+def test_the_targets_overrides_leave_a_drafters_rotary_settings_right(configure):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    overrides = {"rope_parameters": yarn | {"rope_theta": 5e5}, "max_position_embeddings": 1024}
+    engine = {"hf_overrides": overrides, "max_model_len": 1024}
+
+    spec = configure(engine, {}).speculative_config
+    own = {"rope_type": "default", "rope_theta": 1e4}
+    assert spec.draft_model_config.hf_config.rope_parameters == own
+    assert spec.speculator_config.draft_context_len == 256
+
+    # A head runs at the target's positions, so it takes their scaling.
+    spec = configure(engine, p_eagle()).speculative_config
+    assert spec.draft_model_config.hf_config.rope_parameters == yarn | {"rope_theta": 1e4}
+    assert spec.speculator_config.draft_context_len is None
 
 
 @pytest.mark.parametrize(
@@ -226,7 +293,11 @@ def test_another_platform_gets_only_what_the_host_can_do(monkeypatch, configure)
         ({"drafter": {"pard_token": -1}}, "pard_token is -1"),
         ({"drafter": {"pard_token": "3"}}, "pard_token is '3'"),
         ({"drafter": {"spd_type": "pard"}}, "pard_token is None"),
-        ({"drafter": {"pard_token": 3, "pard2": True}}, "PARD-2"),
+        (
+            {"drafter": mlp(), "speculator_options": {"target_features": False}},
+            "cannot run without",
+        ),
+        ({"drafter": {}, "speculator_options": {"adaptive": "maybe"}}, "'maybe'.*valid boolean"),
         ({"drafter": {}, "speculator_options": {"draft_weight": 1}}, "mean 'draft_weights'"),
         ({"drafter": {}, "speculator_options": {"draft_weights": "int4"}}, '"int8", "original"'),
         ({"drafter": {}, "draft_sample_method": "probabilistic"}, "draft_sample_method. Remove"),
@@ -245,8 +316,8 @@ def test_another_platform_gets_only_what_the_host_can_do(monkeypatch, configure)
             {"drafter": {}, "acceptance_method": "rejection_sampler", **typical()},
             "Remove one of them",
         ),
-        ({"drafter": {}, **typical(posterior_alpha=-1)}, "-1. Set it to a number from 0 to 1"),
-        ({"drafter": {}, **typical(posterior_threshold="0.1")}, "a number from 0 to 1"),
+        ({"drafter": {}, **typical(posterior_alpha=-1)}, "be -1. .*greater than or equal to 0"),
+        ({"drafter": {}, **typical(posterior_threshold="0.1")}, "be '0.1'. .*valid number"),
         ({"drafter": {}, **typical(acceptance="exact", posterior_alpha=1)}, "belongs to typical"),
         ({"drafter": {}, "engine": {"scheduler_cls": "a.B"}}, "Drop --scheduler-cls"),
         ({"drafter": {}, "engine": {"pipeline_parallel_size": 2}}, "Use --tensor-parallel-size"),

@@ -1,18 +1,43 @@
-"""One file for each checkpoint format, and one for its model where the host has none."""
+"""Checkpoint formats: a file for each, and one for its model where vLLM has none."""
 
+import pkgutil
 from typing import Any
 
-from .base import Format
+from .base import Format, head_kind
 from .language_model import LanguageModel
-from .mlp import Mlp
-from .p_eagle import PEagle
-from .pard import Pard
 
-__all__ = ["FORMATS", "Format", "LanguageModel", "recognise"]
+__all__ = ["FORMATS", "Format", "LanguageModel", "find", "recognise"]
 
-# Tried in order. The last takes any checkpoint.
-FORMATS: tuple[type[Format], ...] = (Mlp, PEagle, Pard, LanguageModel)
+# Tried in order, so a format comes before any that it refines.
+_LISTED = (
+    "mlp:Mlp",
+    "p_eagle:PEagle",
+    "pard:Pard",
+    "language_model:LanguageModel",
+)
+FORMATS: list[type[Format]] = [pkgutil.resolve_name(f"{__name__}.{name}") for name in _LISTED]
+
+
+def find(hf_config: Any) -> Format | None:
+    return next((kind(hf_config) for kind in FORMATS if kind.recognises(hf_config)), None)
 
 
 def recognise(hf_config: Any) -> Format:
-    return next(kind for kind in FORMATS if kind.recognises(hf_config))(hf_config)
+    """The format of a drafter's config. It raises if there is none, and names what it found."""
+    if found := find(hf_config):
+        return found
+    names = ", ".join(hf_config.architectures or ["no architecture"])
+    if head := head_kind(hf_config):
+        method = (
+            f'Set "method" to "{head.method}", which vLLM serves, or choose'
+            if head.method
+            else "Choose"
+        )
+        raise ValueError(
+            f"The drafter ({names}) is a head for {head.name}, which the volley method does not "
+            f"serve. {method} another drafter."
+        )
+    raise ValueError(
+        f"The drafter ({names}, model_type {hf_config.model_type!r}) has no format that Volley "
+        f"knows. Choose a checkpoint of one of these kinds: {', '.join(it.name for it in FORMATS)}."
+    )

@@ -1,34 +1,57 @@
-"""What the proposer needs to know about a checkpoint format."""
+"""A format describes a checkpoint: how to tell, check and load it, and what drafts with it."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
     from vllm.config import SpeculativeConfig, VllmConfig
 
+    from ..drafters.base import Drafter, Needs
+    from ..options import Options
+
 Shapes = dict[str, tuple[int, ...]]
+# The key of a drafter's config from which vLLM takes the target's layers to output.
+AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
-class Needs(NamedTuple):
-    kv_cache: bool
+class HeadKind(NamedTuple):
+    name: str
+    # Found in the lower-cased names that a config gives itself.
+    pattern: str
+    # vLLM's own method for it, if there is one.
+    method: str | None
+
+
+# Drafters that sit on a target, and so are no language models, whatever else their configs say.
+HEAD_KINDS = (
+    HeadKind("DSpark", "dspark", "dspark"),
+    HeadKind("DFlash", "dflash|dspine|lilicorr|xpress|glimmerassistant", "dflash"),
+    HeadKind("DFly", "dfly", "dfly"),
+    HeadKind("EAGLE-3", "eagle3|peagle", "eagle3"),
+    HeadKind("EAGLE", "eagle", "eagle"),
+    HeadKind("MTP", "mtp|nextn|assistant", "mtp"),
+    HeadKind("Medusa", "medusa", None),
+)
+# Some heads keep their target's architecture name, and only a key gives them away.
+HEAD_KEYS = ("dflash_config", "dspark_target_layer_ids", "medusa_num_heads")
+
+
+def head_kind(hf_config: Any) -> HeadKind | None:
+    names = [*(hf_config.architectures or ()), hf_config.model_type]
+    names += [getattr(hf_config, "speculators_model_type", None) or ""]
+    names += [key for key in HEAD_KEYS if getattr(hf_config, key, None)]
+    text = " ".join(names).lower()
+    return next((kind for kind in HEAD_KINDS if re.search(kind.pattern, text)), None)
 
 
 class Format:
-    """The defaults describe a language model that drafts one token a pass."""
-
     name: ClassVar[str]
-    # Its family in `spec_decode.config`.
-    method: ClassVar[str] = "volley_model"
-    # Whether one pass gives all of a step's drafts.
-    parallel: ClassVar[bool] = False
-    # Whether it has a KV cache. Otherwise it works from the target's last hidden state.
-    attends: ClassVar[bool] = True
-    # 1 if each position is fed the token after its own.
-    shift: ClassVar[int] = 0
-    # Fills the rows after a request's newest token.
+    drafter: ClassVar[type[Drafter]]
+    # Fills the rows after a request's next token.
     mask_token_id = 0
     max_drafts: int | None = None
 
@@ -38,7 +61,15 @@ class Format:
 
     @property
     def needs(self) -> Needs:
-        return Needs(kv_cache=self.attends)
+        return self.drafter.needs
+
+    def choose_drafter(self, options: Options) -> type[Drafter]:
+        if self.needs.target_features and not options.target_features:
+            raise ValueError(
+                f"The {self.name} drafter cannot run without the target's features. Remove "
+                '"target_features" from speculator_options.'
+            )
+        return self.drafter
 
     @classmethod
     def recognises(cls, hf_config: Any) -> bool:
@@ -46,35 +77,28 @@ class Format:
 
     @classmethod
     def register(cls) -> None:
-        """Teaches the host whatever config and model classes it lacks."""
+        """Teaches vLLM whatever config and model classes it lacks."""
 
     def adapt_config(self) -> None:
-        """Changes the checkpoint's config before the host chooses a model class for it."""
+        """Changes the checkpoint's config before vLLM chooses a model class for it."""
 
-    def check(self, spec: SpeculativeConfig) -> None:
-        """Raises if it does not fit the target or the settings."""
+    def fit_to(self, spec: SpeculativeConfig, options: Options) -> None:
+        """Settles what depends on the target. Raises if it does not fit that or the settings."""
 
     def weight_name(self, stored_name: str) -> str:
         """One name for each weight, whichever way a checkpoint spells it."""
         return stored_name
 
     def weight_shapes(self, found: Collection[str]) -> Shapes:
-        """What a checkpoint with the weights named in `found` must hold."""
+        """What a checkpoint with the weights named in `found` must hold.
+
+        Raises if the names show that the config misleads.
+        """
         raise NotImplementedError
 
     def load_head(self, vllm_config: VllmConfig, target: nn.Module) -> nn.Module | None:
         """Loads a drafter that sits on the target. The proposer loads any other."""
         return None
-
-    def features(self, model: nn.Module, target_states: list[Tensor]) -> Tensor | None:
-        """What the model takes beside each token: one for each target row, then one for masks."""
-        return None
-
-    def extra_rows(self, num_drafts: int) -> int:
-        """How many more rows than the target's a request has in the first pass."""
-        if not (self.attends and num_drafts):
-            return 0
-        return (num_drafts if self.parallel else 1) - self.shift
 
     def _mask_token(self, key: str, token: object) -> int:
         vocab_size = self.config.get_text_config().vocab_size

@@ -2,23 +2,50 @@
 
 import copy
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
-from .base import Format, Shapes
+from ..drafters.base import Drafter
+from ..drafters.sequential import Sequential
+from .base import Format, Shapes, head_kind
+
+# How transformers names a model that generates text.
+GENERATES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 class LanguageModel(Format):
     name = "sequential"
+    drafter: ClassVar[type[Drafter]] = Sequential
 
     @classmethod
     def recognises(cls, hf_config: Any) -> bool:
-        return True
+        from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS
+
+        return not head_kind(hf_config) and any(
+            name.endswith(GENERATES_TEXT) or name in _TEXT_GENERATION_MODELS
+            for name in hf_config.architectures or ()
+        )
+
+    def fit_to(self, spec: Any, options: Any) -> None:
+        """LongRoPE has short and long frequencies, and vLLM picks one set by a model's length.
+
+        It would give the drafter its short length by default, though the target has the long set.
+        """
+        draft, text = spec.draft_model_config, self.config.get_text_config()
+        rope_type = (getattr(text, "rope_parameters", None) or {}).get("rope_type")
+        if rope_type == "longrope" and spec.max_model_len is None:
+            target_length = spec.target_model_config.max_model_len
+            draft.max_model_len = min(target_length, text.max_position_embeddings)
 
     def weight_shapes(self, found: Collection[str]) -> Shapes:
         """Whatever transformers has in this model, if the checkpoint follows its names."""
         import torch
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
+        if {"fc.weight", "model.fc.weight"} & set(found):  # Its config is a one-layer Llama's.
+            raise ValueError(
+                "The drafter is a head for EAGLE (it has fc.weight), which the volley method does "
+                'not serve. Set "method" to "eagle", which vLLM serves, or choose another drafter.'
+            )
         if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             return {}
         with torch.device("meta"):

@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from ..drafters.stateless import Stateless
 from .base import Format, Shapes
 
 if TYPE_CHECKING:
     from torch import nn
     from vllm.config import SpeculativeConfig, VllmConfig
+
+    from ..options import Options
 
 ARCHITECTURE = "MLPSpeculatorPreTrainedModel"
 
@@ -32,8 +35,7 @@ class MlpSpeculatorConfig(PreTrainedConfig):
 
 class Mlp(Format):
     name = "MLP"
-    method = "volley_mlp"
-    attends = False
+    drafter = Stateless
 
     def __init__(self, hf_config: Any) -> None:
         super().__init__(hf_config)
@@ -54,7 +56,7 @@ class Mlp(Format):
     def adapt_config(self) -> None:
         self.config.architectures = [ARCHITECTURE]
 
-    def check(self, spec: SpeculativeConfig) -> None:
+    def fit_to(self, spec: SpeculativeConfig, options: Options) -> None:
         self._check_hidden_size(self.config.emb_dim, spec)
         if spec.num_speculative_tokens > self.config.n_predict:
             raise ValueError(

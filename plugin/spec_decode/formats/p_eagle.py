@@ -1,31 +1,25 @@
-"""P-EAGLE: an EAGLE-3 head that drafts from masks, all in one pass.
-
-Each position takes the target's features there and the token after it. A mask row takes the mask
-token and a learned stand-in for the features, `mask_hidden`.
-"""
+"""P-EAGLE: an EAGLE-3 head that drafts from masks, all in one pass."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from .base import Format, Shapes
+from ..drafters.parallel import ParallelHead
+from .base import AUX_LAYERS, Format, Shapes, head_kind
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
     from vllm.config import SpeculativeConfig, VllmConfig
 
+    from ..options import Options
+
 MASK_KEYS = ("ptd_token_id", "mask_token_id", "pard_token")
-LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 class PEagle(Format):
     name = "P-EAGLE"
-    method = "volley_eagle"
-    parallel = True
-    shift = 1
+    drafter = ParallelHead
 
     def __init__(self, hf_config: Any) -> None:
         super().__init__(hf_config)
@@ -42,10 +36,9 @@ class PEagle(Format):
 
     @classmethod
     def recognises(cls, hf_config: Any) -> bool:
-        names = "".join(hf_config.architectures or ()).lower()
-        is_head = hasattr(hf_config, "ptd_token_id") or hasattr(hf_config, "draft_vocab_size")
-        served_by_host = any(kind in names for kind in ("dflash", "dspark", "dspine", "lilicorr"))
-        return "eagle3" in names or "peagle" in names or (is_head and not served_by_host)
+        if head := head_kind(hf_config):
+            return head.name == "EAGLE-3"
+        return hasattr(hf_config, "ptd_token_id") or hasattr(hf_config, "draft_vocab_size")
 
     @classmethod
     def register(cls) -> None:
@@ -64,13 +57,13 @@ class PEagle(Format):
     def adapt_config(self) -> None:
         self.config.architectures = [f"PEagle{'Qwen3' if self.is_qwen3 else 'Llama'}ForCausalLM"]
         self.config.target_hidden_size = self.target_size
-        if layer_ids := self.settings.get(LAYER_IDS):
-            self.config.update({LAYER_IDS: layer_ids, "num_aux_hidden_states": len(layer_ids)})
+        if layer_ids := self.settings.get(AUX_LAYERS):
+            self.config.update({AUX_LAYERS: layer_ids, "num_aux_hidden_states": len(layer_ids)})
 
-    def check(self, spec: SpeculativeConfig) -> None:
+    def fit_to(self, spec: SpeculativeConfig, options: Options) -> None:
         self._check_hidden_size(self.target_size, spec)
         depth = spec.target_model_config.get_total_num_hidden_layers()
-        layer_ids = self.settings.get(LAYER_IDS) or [2, depth // 2, depth - 3]  # The host's default
+        layer_ids = self.settings.get(AUX_LAYERS) or [2, depth // 2, depth - 3]  # vLLM's default
         if len(set(layer_ids) & set(range(depth + 1))) < len(layer_ids):
             raise ValueError(
                 f"The P-EAGLE drafter reads the target after layers {layer_ids}, but these must "
@@ -123,11 +116,4 @@ class PEagle(Format):
     def load_head(self, vllm_config: VllmConfig, target: nn.Module) -> nn.Module:
         from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
-        model = load_eagle_model(target, vllm_config)
-        with torch.no_grad():
-            self.mask_features = model.combine_hidden_states(model.mask_hidden)
-        return model
-
-    def features(self, model: Any, target_states: list[Tensor]) -> Tensor:
-        combined = model.combine_hidden_states(torch.cat(target_states, dim=-1))
-        return torch.cat([combined, self.mask_features])
+        return load_eagle_model(target, vllm_config)

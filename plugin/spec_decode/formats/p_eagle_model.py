@@ -1,4 +1,4 @@
-"""The host's EAGLE-3 models, keeping the `mask_hidden` that their loaders drop."""
+"""vLLM's EAGLE-3 models, keeping the `mask_hidden` that their loaders drop."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

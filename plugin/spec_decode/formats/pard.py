@@ -3,25 +3,24 @@
 The newest token is followed by K - 1 masks, at consecutive positions under the usual causal mask.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
+from ..drafters.base import Drafter
+from ..drafters.parallel import Parallel
+from .base import head_kind
 from .language_model import LanguageModel
 
 
 class Pard(LanguageModel):
     name = "PARD"
-    parallel = True
+    drafter: ClassVar[type[Drafter]] = Parallel
 
     def __init__(self, hf_config: Any) -> None:
         super().__init__(hf_config)
-        if getattr(hf_config, "pard2", False) or getattr(hf_config, "spd_type", None) == "pard2":
-            raise ValueError(
-                "The drafter is a PARD-2 checkpoint, which takes the target's features. Volley "
-                "does not support those: use a PARD checkpoint or a plain draft model."
-            )
         self.mask_token_id = self._mask_token("pard_token", getattr(hf_config, "pard_token", None))
 
     @classmethod
     def recognises(cls, hf_config: Any) -> bool:
-        kind = getattr(hf_config, "spd_type", None)
-        return kind in ("pard", "pard2") or getattr(hf_config, "pard_token", None) is not None
+        has_mask = getattr(hf_config, "pard_token", None) is not None
+        is_pard = has_mask or getattr(hf_config, "spd_type", None) == "pard"
+        return is_pard and not head_kind(hf_config)

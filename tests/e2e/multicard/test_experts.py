@@ -5,8 +5,8 @@ from transformers import AutoTokenizer
 from vllm import SamplingParams
 from vllm.v1.metrics.reader import get_metrics_snapshot
 
-from tests.e2e import oracle
-from tests.e2e.engines import SMALL, greedy, tiny_prompts, volley
+from tests.e2e import oracle, scripted
+from tests.e2e.engines import SMALL, defaults, greedy, tiny_prompts
 from tests.e2e.multicard.cluster import cluster
 from tests.models import DEEPSEEK, GRANITE, make_tiny
 
@@ -45,10 +45,14 @@ def sampled_answers(target):
 @pytest.mark.parametrize("speculates", [False, True], ids=["plain", "speculating"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_each_layout_gives_the_same_answers_whatever_each_rank_is_doing(
-    layout, speculates, target, greedy_answers, sampled_answers, tmp_path
+    layout, speculates, target, greedy_answers, sampled_answers, tmp_path, monkeypatch
 ):
+    # It applies where there is one data-parallel rank. With more, experts need a fixed K.
+    scripted.use(monkeypatch, tmp_path)(*scripted.VARIED)
     drafter = make_tiny(tmp_path, **{"pard_token": 3} if layout[2] else {})
-    with cluster(target, layout, speculative_config=volley(drafter) if speculates else None) as run:
+    with cluster(
+        target, layout, speculative_config=defaults(drafter) if speculates else None
+    ) as run:
         assert run(*((it, greedy(12), i) for i, it in enumerate(PROMPTS))) == greedy_answers
         assert sample(run) == sampled_answers
         assert bool(drafts_made()) == speculates
@@ -63,7 +67,7 @@ def test_each_layout_gives_the_same_answers_whatever_each_rank_is_doing(
 
 def test_a_dense_model_speculates_on_each_of_its_replicas(tmp_path):
     model = make_tiny(tmp_path)
-    with cluster(model, (2, 1, False), speculative_config=volley(model)) as run:
+    with cluster(model, (2, 1, False), speculative_config=defaults(model)) as run:
         actual = run(*((it, greedy(12), rank) for rank, it in enumerate(PROMPTS)))
     assert actual == [oracle.greedy_tokens(model, prompt, 12) for prompt in PROMPTS]
 
@@ -72,7 +76,7 @@ def test_a_dense_model_speculates_on_each_of_its_replicas(tmp_path):
 def test_granite_with_its_experts_on_two_ranks_equals_transformers():
     texts = "The capital of France is", "def fibonacci(n):"
     prompts = [AutoTokenizer.from_pretrained(GRANITE).encode(text) for text in texts]
-    with cluster(GRANITE, (2, 1, True), speculative_config=volley(None, 2)) as run:
+    with cluster(GRANITE, (2, 1, True), speculative_config=defaults(None, 2)) as run:
         actual = run(*((prompt, greedy(8), rank) for rank, prompt in enumerate(prompts)))
     assert actual == [oracle.greedy_tokens(GRANITE, prompt, 8) for prompt in prompts]
     oracle.load.cache_clear()

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.server import local_address, metric, wait_for
 from tests.e2e import oracle
-from tests.e2e.engines import cpu_only, require_devices, tiny_prompts, volley
+from tests.e2e.engines import cpu_only, defaults, require_devices, tiny_prompts
 from tests.e2e.multicard.network import two_machines
 from tests.e2e.server import launched
 from tests.models import DEEPSEEK, add_tokenizer, make_tiny
@@ -76,7 +76,7 @@ def experts(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def drafter(tmp_path_factory):
-    return volley(make_tiny(tmp_path_factory.mktemp("drafter"), noise=0.005, **LONG))
+    return defaults(make_tiny(tmp_path_factory.mktemp("drafter"), noise=0.005, **LONG))
 
 
 def test_a_killed_worker_fails_open_requests_and_ends_every_rank(experts, drafter):

@@ -3,10 +3,11 @@
 import pytest
 from vllm import SamplingParams
 
-from tests.e2e import drafting, oracle
+from tests.e2e import drafting, oracle, scripted
 from tests.e2e.engines import (
     ON_CPU,
     acceptance,
+    defaults,
     details,
     generate,
     greedy,
@@ -16,6 +17,7 @@ from tests.e2e.engines import (
     volley,
 )
 from tests.models import make_tiny
+from vllm_volley.spec_decode.drafters import stopping
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -37,7 +39,7 @@ def pair(tmp_path_factory):
     return target, make_tiny(tmp_path_factory.mktemp("drafter"), noise=0.005, **EIGHT_HEADS)
 
 
-def on_four_ranks(pair, rule):
+def on_four_ranks(pair, spec):
     return tiny_engine(
         pair[0],
         tensor_parallel_size=4,
@@ -46,12 +48,12 @@ def on_four_ranks(pair, rule):
         seed=42,
         enable_chunked_prefill=True,
         enable_prefix_caching=False,
-        speculative_config=volley(pair[1], 5, acceptance=rule) | {"draft_tensor_parallel_size": 4},
+        speculative_config=spec | {"draft_tensor_parallel_size": 4},
     )
 
 
 def test_typical_acceptance_runs_with_both_models_on_four_ranks(pair):
-    with on_four_ranks(pair, "typical") as llm:
+    with on_four_ranks(pair, volley(pair[1], 5, acceptance="typical")) as llm:
         assert llm.collective_rpc("draft_shards") == [4] * 4
         sampled = tokens_of(generate(llm, PROMPTS * 8, SamplingParams(max_tokens=16)))
         assert [len(tokens) for tokens in sampled] == [16] * 72
@@ -59,13 +61,17 @@ def test_typical_acceptance_runs_with_both_models_on_four_ranks(pair):
         assert tokens_of(generate(llm, PROMPTS, greedy(16))) == expected_tokens(pair[0])
 
 
-def test_exact_acceptance_on_four_ranks_gives_the_text_of_one(pair):
+def test_the_default_options_on_four_ranks_give_the_text_of_one(pair, monkeypatch, tmp_path):
+    script = scripted.use(monkeypatch, tmp_path)
     with tiny_engine(pair[0]) as llm:
         expected = tokens_of(generate(llm, PROMPTS, seeded()))
-    with on_four_ranks(pair, "exact") as llm:
+    with on_four_ranks(pair, defaults(pair[1], 5)) as llm:
+        script(*scripted.VARIED)
         together = generate(llm, PROMPTS, seeded(logprobs=2))
         assert tokens_of(together) == expected
         assert acceptance(llm) > 0.5
+        script(scripted.CLOCK)
+        assert tokens_of(generate(llm, PROMPTS, seeded())) == expected
         if ON_CPU:  # Sums over ranks keep each row's bits its own.
             plain = seeded(logprobs=2, extra_args={"volley": "off"})
             assert details(generate(llm, PROMPTS[-1:], plain[-1])) == details(together[-1:])
@@ -82,10 +88,15 @@ def test_exact_acceptance_on_four_ranks_gives_the_text_of_one(pair):
     ],
     ids=str,
 )
-def test_each_drafter_gives_its_own_drafts_on_two_ranks(kind, settings, size, shards, tmp_path):
+def test_each_drafter_gives_its_own_drafts_on_two_ranks(
+    kind, settings, size, shards, tmp_path, monkeypatch
+):
+    scripted.use(monkeypatch, tmp_path)(*scripted.VARIED)
+    monkeypatch.setattr(stopping, "SURE_ENOUGH", 0)  # A tiny model is never sure.
     target = make_tiny(tmp_path / "target")
     drafter = drafting.KINDS[kind](tmp_path / "drafter", target, **settings)
-    spec = volley(drafter.path, draft_weights="original") | {"draft_tensor_parallel_size": size}
+    spec = volley(drafter.path, adaptive=True, draft_weights="original")
+    spec |= {"draft_tensor_parallel_size": size}
     with tiny_engine(target, tensor_parallel_size=2, speculative_config=spec) as llm:
         assert llm.collective_rpc("draft_shards") == [shards] * 2
         expected = expected_tokens(target)

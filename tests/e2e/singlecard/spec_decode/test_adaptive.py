@@ -1,13 +1,13 @@
-"""Engines whose K changes, and whose drafter rests and catches up."""
+"""Engines whose K changes, and whose drafter skips steps and catches up."""
 
-import itertools
 import json
 
 import pytest
 from vllm import SamplingParams
 
-from tests.e2e import graphs, oracle
-from tests.e2e.drafting import KINDS, K, watch, wrong_drafts
+from tests import heads
+from tests.e2e import graphs, oracle, scripted
+from tests.e2e.drafting import KINDS, MIXED_LAYERS, K, language_model, watch, wrong_drafts
 from tests.e2e.engines import (
     ON_CPU,
     acceptance,
@@ -20,26 +20,18 @@ from tests.e2e.engines import (
     volley,
 )
 from tests.kernels import builds
-from vllm_volley.spec_decode import stopping
-from vllm_volley.spec_decode.backlog import Backlog
-from vllm_volley.spec_decode.policy import Choice, Load, Policy
+from vllm_volley.spec_decode.drafters import stopping
+from vllm_volley.spec_decode.planning.choice import Chooser
+from vllm_volley.spec_decode.planning.draft_kv import DraftKV
+from vllm_volley.spec_decode.planning.planner import Planner
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="they steer an engine that was forked")
 
 
 @pytest.fixture
 def steer(monkeypatch, tmp_path):
-    """Replaces the policy of engines that start later. They take these lengths in turn."""
-    file, turns = tmp_path / "lengths", itertools.count()
-
-    def choose(*_):
-        lengths = file.read_text().split()
-        k = int(lengths[next(turns) % len(lengths)])
-        return Choice(k, not k, k, 1.0)
-
-    monkeypatch.setattr(Policy, "choose", choose)
     monkeypatch.setattr(stopping, "SURE_ENOUGH", 0)  # A tiny model is never sure.
-    return lambda *lengths: file.write_text(" ".join(map(str, lengths)))
+    return scripted.use(monkeypatch, tmp_path)
 
 
 def adaptive(drafter, **options):
@@ -60,7 +52,7 @@ def test_a_changing_length_keeps_the_text_the_drafts_and_the_metrics(
 ):
     drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts()
     answers = tokens_of(generate(plain, prompts, greedy(40)))
-    steer(0, 0, 0, 0, K, K, 0, 0, 0, 1, K, 2, 0)
+    steer(0, 0, 0, 0, *scripted.VARIED)
     # So few blocks that some requests are preempted.
     arguments = {"speculative_config": adaptive(drafter.path), "num_gpu_blocks_override": 20}
     with tiny_engine(target, **arguments) as llm:
@@ -76,12 +68,12 @@ def test_a_changing_length_keeps_the_text_the_drafts_and_the_metrics(
 
 
 @pytest.mark.parametrize("tracks_blocks", [True, False])
-def test_a_prefix_cached_while_the_drafter_rested_is_read_before_drafting(
+def test_a_prefix_cached_without_draft_kv_is_caught_up_before_drafting(
     tracks_blocks, steer, target, monkeypatch
 ):
-    """A model that drafts for itself is always right, if it has read the text."""
+    """A model that drafts for itself is always right, if it has the text's KV."""
     if not tracks_blocks:
-        monkeypatch.setattr(Backlog, "admit", lambda *_: None)
+        monkeypatch.setattr(DraftKV, "check_prefix", lambda *_: None)
     prompts = tiny_prompts([130, 200])
     steer(0)
     with tiny_engine(target, speculative_config=adaptive(target)) as llm:
@@ -121,7 +113,7 @@ def test_only_a_lone_greedy_request_stops_its_draft_when_unsure(steer, target, p
 def test_a_lone_request_copies_the_rest_of_its_draft_after_a_repeat(
     steer, target, plain, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(stopping, "MATCH", 1)  # A tiny model repeats no more than that.
+    monkeypatch.setattr(stopping, "SHORTEST_REPEAT", 1)  # A tiny model repeats no more than that.
     drafter, prompts = KINDS["sequential"](tmp_path, target), tiny_prompts([60])
     steer(K)
     with tiny_engine(target, speculative_config=adaptive(drafter.path, copy_repeats=True)) as llm:
@@ -131,7 +123,7 @@ def test_a_lone_request_copies_the_rest_of_its_draft_after_a_repeat(
     for context, drafts in (guess for _, _, guesses in steps for guess in guesses):
         expected = own = drafter.drafts(context, K)
         for done in range(K - 1, 0, -1):
-            if copied := oracle.long_repeat(context + own[:done], K - done, match=1):
+            if copied := oracle.repeat(context + own[:done], K - done, shortest=1):
                 expected = own[:done] + copied
         assert drafts == expected
         num_copied += expected != own
@@ -157,34 +149,107 @@ def test_every_length_replays_graphs_under_async_scheduling(
     assert set(replays) == ({1} if kind == "pard" else {1, 2, K})
 
 
-def test_the_policy_is_told_what_is_unread_waiting_and_left(target, tmp_path, monkeypatch):
+def test_a_request_without_drafts_has_its_prompt_left_out_beside_one_with_them(steer, target):
+    """A model that drafts for itself is always right, if it has the text's KV."""
+    steer(K)
+    prompts, off = tiny_prompts([9, 200]), greedy(4, extra_args={"volley": "off"})
+    with tiny_engine(target, speculative_config=adaptive(target)) as llm:
+        llm.collective_rpc("count_draft_rows")
+        generate_together(llm, prompts, [greedy(30), off])
+        assert llm.collective_rpc("counted_draft_rows")[0] < 120
+        (result,) = generate(llm, prompts[1:], greedy(12))
+        assert result.num_cached_tokens == 192
+        assert acceptance(llm) == 1
+
+
+def test_a_sliding_window_drafter_never_writes_to_blocks_that_it_gave_up(
+    steer, target, plain, tmp_path
+):
+    """Catching up would reach back to blocks that now hold another request's KV."""
+    drafter, prompts = language_model(tmp_path, **MIXED_LAYERS), tiny_prompts([30] * 6)
+    answers = tokens_of(generate(plain, prompts, greedy(150)))
+    steer(*[0] * 90, K, K, K)
+    arguments = {"speculative_config": adaptive(drafter.path), "num_gpu_blocks_override": 90}
+    with tiny_engine(target, **arguments) as llm:
+        results, steps = watch(llm, prompts, greedy(150))
+    assert tokens_of(results) == answers
+    assert not wrong_drafts(drafter, steps)
+
+
+def test_n_gram_drafting_does_not_run_when_no_drafts_are_wanted(steer, target):
+    steer(0)
+    with tiny_engine(target, speculative_config=adaptive(None)) as llm:
+        llm.collective_rpc("count_lookups")
+        generate(llm, tiny_prompts([9]), greedy(8))
+        steer(K)
+        generate(llm, tiny_prompts([9]), greedy(8, extra_args={"volley": "off"}))
+        assert llm.collective_rpc("counted_lookups") == [0]
+        generate(llm, tiny_prompts([9]), greedy(8))
+        assert llm.collective_rpc("counted_lookups") > [0]
+
+
+def test_the_planner_is_told_what_is_missing_waiting_and_left(target, tmp_path, monkeypatch):
     log = tmp_path / "loads"
 
-    def choose(policy, load, _):
+    def choose(chooser, batch, requests, missing):
+        load = len(batch.requests) + batch.num_joining
+        row = load, requests[0].length, int(missing[0]), chooser.tokens_left(requests[0])
         with log.open("a") as file:
-            print(json.dumps([policy.answer_length, *load]), file=file)
-        return Choice(0, True, 0, 1.0)
+            print(json.dumps([chooser.answer_length, *row]), file=file)
+        return 0 * missing
 
-    monkeypatch.setattr(Policy, "choose", choose)
+    monkeypatch.setattr(Chooser, "choose", choose)
     arguments = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
     with tiny_engine(target, speculative_config=adaptive(target), **arguments) as llm:
         generate_together(llm, tiny_prompts([100, 9, 9]), greedy(5))
+        (aborted,) = llm.enqueue([{"prompt_token_ids": [1, 2, 3]}], greedy(250))
+        llm.llm_engine.step()
+        llm.llm_engine.abort_request([aborted], internal=True)
         generate(llm, tiny_prompts([20], seed=1), greedy(3))
     rows = [json.loads(line) for line in log.read_text().splitlines()]
-    loads = [Load(*load) for _, *load in rows]
-    assert loads[0] == loads[1] == Load(3, 100, 99, 5)
-    assert loads[-3:] == [Load(1, 20, 19, 3), Load(1, 21, 20, 2), Load(1, 22, 21, 1)]
-    assert rows[-1][0] < rows[0][0]
+    assert rows[0][1:] == rows[1][1:] == [3, 100, 99, 5]
+    assert [row[1:] for row in rows[-3:]] == [[1, 20, 19, 3], [1, 21, 20, 2], [1, 22, 21, 1]]
+    # Three answers of 5 tokens have each moved it an eighth of the way, and the abort has not.
+    assert rows[-1][0] == pytest.approx(5 + (rows[0][0] - 5) * (7 / 8) ** 3)
 
 
-def test_the_real_policy_keeps_the_text_and_reports_its_gain(target, plain, tmp_path):
-    prompts, spec = tiny_prompts([5, 9]), volley(KINDS["mlp"](tmp_path, target).path, adaptive=True)
-    answers = tokens_of(generate(plain, prompts, greedy(200)))
+def test_the_real_planner_keeps_the_text_and_gives_up_on_a_useless_drafter(
+    target, plain, tmp_path, capfd
+):
+    """Its drafts are all token 0, which the requests do not allow."""
+    config, weights = heads.Mlp().checkpoint()
+    weights |= {name: 0 * weight for name, weight in weights.items() if name.startswith("head")}
+    spec = {"method": "volley", "model": heads.save(tmp_path, config, weights)}
+    prompts, params = tiny_prompts([5] * 24), greedy(200, allowed_token_ids=list(range(1, 30)))
+    answers = tokens_of(generate(plain, prompts, params))
     with (
         tiny_engine(target, speculative_config=spec) as older,
         tiny_engine(target, speculative_config=spec) as llm,
     ):
-        generate(older, prompts, greedy(2))  # A process's metrics belong to its newest engine.
-        assert tokens_of(generate(llm, prompts, greedy(200))) == answers
-        assert counter(llm, "spec_decode_num_drafts") > 0
-        assert counter(llm, "volley_estimated_gain") >= 1
+        generate(older, prompts[:1], greedy(2))  # A process's metrics belong to its newest engine.
+        assert tokens_of(generate(llm, prompts, params)) == answers
+        assert 0 < counter(llm, "spec_decode_num_drafts") < 24 * 200 / 2
+        assert counter(llm, "spec_decode_num_accepted_tokens") == 0
+    assert "".join(capfd.readouterr()).count("accepts almost none of the drafts") == 1
+
+
+def test_the_metrics_give_the_planners_estimates_and_count_undrafted_requests_by_reason(
+    steer, target, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setattr(Planner, "gain", 2.345)
+    spec = adaptive(language_model(tmp_path, max_position_embeddings=50).path)
+    with tiny_engine(target, speculative_config=spec) as llm:
+        steer(3)
+        generate(llm, tiny_prompts([9]), greedy(8))
+        generate(llm, tiny_prompts([9]), greedy(1))
+        generate(llm, tiny_prompts([9] * 2), greedy(8, extra_args={"volley": "off"}))
+        generate(llm, tiny_prompts([60] * 3), greedy(8))
+        assert counter(llm, "volley_num_drafts") == 3
+        assert counter(llm, "volley_estimated_gain") == 2.345
+        steer(0)
+        generate(llm, tiny_prompts([9] * 4), greedy(8))
+        name = "vllm:volley_undrafted_requests"
+        counts = {it.labels["reason"]: it.value for it in llm.get_metrics() if it.name == name}
+    assert counts == {"too_short": 1, "switched_off": 2, "past_context": 3, "not_worthwhile": 4}
+    log = "".join(capfd.readouterr())
+    assert "takes 50% of the KV cache. Drafting stops when a request reaches 50 tokens" in log

@@ -8,8 +8,9 @@ from vllm import SamplingParams, TokensPrompt
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.utils.system_utils import get_mp_context
 
+from tests.e2e import scripted
 from tests.e2e.drafting import KINDS
-from tests.e2e.engines import SMALL, counter, details, engine, generate, tokens_of, volley
+from tests.e2e.engines import SMALL, counter, defaults, details, engine, generate, tokens_of
 from tests.models import CHARACTERS, END, ON_CPU, TINY_VOCAB
 
 NUM_REQUESTS = 40
@@ -108,11 +109,13 @@ def references(target, plain):
         yield [(SMALL["dtype"], plain), (dtype, narrow)]
 
 
-def test_any_mix_gives_plain_decodings_results(seed, target, references, tmp_path):
+def test_any_mix_gives_plain_decodings_results(seed, target, references, tmp_path, monkeypatch):
+    """With the default options. K follows a script and the clock by turns."""
+    script = [*scripted.VARIED * 2, *[scripted.CLOCK] * 30]
+    scripted.use(monkeypatch, tmp_path)(*script)
     rng, kind = random.Random(seed), list(KINDS)[seed % len(KINDS)]
     dtype, reference = references[seed % 2]
-    spec = volley(KINDS[kind](tmp_path, target).path, rng.randint(1, 5 if kind == "mlp" else 9))
-    spec["speculator_options"]["copy_repeats"] = True
+    spec = defaults(KINDS[kind](tmp_path, target).path, rng.randint(1, 5 if kind == "mlp" else 9))
     arguments = random_engine(rng) | {"dtype": dtype, "speculative_config": spec}
     prompts = random_prompts(rng)
     params = [random_params(rng) for _ in prompts]

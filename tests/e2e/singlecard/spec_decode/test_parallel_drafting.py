@@ -1,14 +1,25 @@
-"""Drafters that have learned something: two trained here, and the one that is shipped."""
+"""Drafters that have learned something: some trained here, and the one that is shipped."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 from transformers import AutoTokenizer
 
 from tests import heads
-from tests.e2e import oracle
+from tests.e2e import oracle, scripted
 from tests.e2e.counting import K, llama, prompts_and_answers, speaker, train
 from tests.e2e.drafting import PARD, watch
-from tests.e2e.engines import accepted_by_position, generate, greedy, tiny_engine, tokens_of, volley
+from tests.e2e.engines import (
+    acceptance,
+    accepted_by_position,
+    cpu_only,
+    defaults,
+    generate,
+    greedy,
+    tiny_engine,
+    tokens_of,
+    volley,
+)
 from tests.models import SMOLLM
 
 REAL_PROMPTS = [
@@ -53,6 +64,46 @@ def p_eagle(trained_target, tmp_path_factory):
     return heads.save(tmp_path_factory.mktemp("p_eagle"), *head.checkpoint())
 
 
+@pytest.fixture(scope="module")
+def mlp(trained_target, tmp_path_factory):
+    head = heads.Mlp(n_predict=K)
+
+    def logits_and_labels(text, known):
+        with torch.no_grad():
+            state, logits = trained_target[0].model(text[:, : known - 1])[0][:, -1], []
+        for index in range(K):
+            state, row = head.stage(index, state, text[:, known - 1 + index])
+            logits.append(row)
+        return torch.stack(logits, 1), text[:, known : known + K]
+
+    train(head, logits_and_labels, 300)
+    return heads.save(tmp_path_factory.mktemp("mlp"), *head.checkpoint())
+
+
+@pytest.fixture(scope="module")
+def sequential(trained_target):
+    return trained_target[1]
+
+
+@pytest.fixture(scope="module")
+def n_gram():
+    return None
+
+
+@cpu_only
+@pytest.mark.parametrize("drafter", ["sequential", "pard", "p_eagle", "mlp", "n_gram"])
+def test_each_kind_is_mostly_accepted_under_the_defaults_while_k_changes(
+    drafter, trained_target, request, monkeypatch, tmp_path
+):
+    """Nothing steers the drafts, so a drafter that is fed wrongly shows in its acceptance."""
+    scripted.use(monkeypatch, tmp_path)(*scripted.VARIED)
+    prompts, answers = prompts_and_answers()
+    spec = defaults(request.getfixturevalue(drafter), K)
+    with tiny_engine(trained_target[1], speculative_config=spec) as llm:
+        assert tokens_of(generate(llm, prompts, greedy(28))) == answers
+        assert acceptance(llm) > 0.9
+
+
 @pytest.mark.parametrize("drafter", ["pard", "p_eagle", "shipped_drafter"])
 def test_parallel_drafting_acceptance(drafter, request):
     is_real = drafter == "shipped_drafter"
@@ -79,7 +130,7 @@ def test_parallel_drafting_acceptance(drafter, request):
         assert min(shares) > 0.9, shares
 
 
-def test_the_hosts_eagle3_runs_the_same_head_in_sequence(trained_target, p_eagle):
+def test_vllms_eagle3_runs_the_same_head_in_sequence(trained_target, p_eagle):
     prompts, answers = prompts_and_answers()
     spec = {"method": "eagle3", "model": p_eagle, "num_speculative_tokens": 3}
     with tiny_engine(trained_target[1], speculative_config=spec) as llm:

@@ -1,6 +1,7 @@
 """Ways in which speculation has failed elsewhere. Each result must be plain decoding's.
 
-Drafts are steered to be right, so that each case falls in the middle of accepted ones.
+The engines have the default options. Drafts are steered to be right, so that each case falls in
+the middle of accepted ones. K is held steady, then follows a script, and then the clock.
 """
 
 import json
@@ -11,10 +12,12 @@ from vllm import SamplingParams, TokensPrompt
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
+from tests.e2e import scripted
 from tests.e2e.drafting import KINDS, K, watch
 from tests.e2e.engines import (
     counter,
     cpu_only,
+    defaults,
     details,
     engine,
     generate,
@@ -23,7 +26,7 @@ from tests.e2e.engines import (
     tokens_of,
     volley,
 )
-from tests.models import END
+from tests.models import END, ON_CPU
 
 OFF = {"extra_args": {"volley": "off"}}
 SCHEMA = {
@@ -34,20 +37,33 @@ SCHEMA = {
 }
 
 
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield scripted.use(monkeypatch, tmp_path_factory.mktemp("script"))
+
+
+@pytest.fixture(autouse=True)
+def _steady(script):
+    script(K)
+
+
 @pytest.fixture(scope="module", params=KINDS)
-def llm(request, target, tmp_path_factory):
+def llm(request, script, target, tmp_path_factory):
     drafter = KINDS[request.param](tmp_path_factory.mktemp("drafter"), target)
-    with engine(target, speculative_config=volley(drafter.path, K)) as llm:
+    spec = defaults if ON_CPU else volley  # A script reaches only an engine that was forked.
+    with engine(target, speculative_config=spec(drafter.path, K)) as llm:
         yield llm
 
 
 @pytest.fixture
-def same(llm, plain):
+def same(llm, plain, script):
     def same(prompts, params, answers=None):
         """`answers` may run on past the end of the output."""
         expected = generate(plain, prompts, params)
         answers = answers or [list(result.outputs[0].token_ids) for result in expected]
-        for all_right in (True, False):
+        for lengths, all_right in (([K], True), (scripted.VARIED, False), ([scripted.CLOCK], True)):
+            script(*lengths)
             results, _ = watch(llm, prompts, params, answers, all_right)
             assert details(results) == details(expected)
         return [output for result in expected for output in result.outputs]
@@ -210,4 +226,5 @@ def test_a_broken_drafter_costs_only_speed(fault, llm, plain):
         llm.collective_rpc("spoil_drafter", args=(None,))
         llm.reset_prefix_cache()
     assert details(results) == details(generate(plain, prompts, params))
-    assert len({draft for step in steps for _, drafts in step[2] for draft in drafts}) <= 2
+    # Later drafts may be copied from the text.
+    assert 0 < len({drafts[0] for step in steps for _, drafts in step[2] if drafts}) <= 2

@@ -1,0 +1,51 @@
+"""What the drafters that have a KV cache share.
+
+A step's first pass feeds the model the tokens that the target kept, then the next token, then any
+masks. Whatever a pass writes to the KV cache beyond the kept tokens is scratch: it rests on drafts
+or masks. The next step's first pass starts at the first of those positions and overwrites it, so
+scratch is never read as context. Nor can a prefix hit find it, since vLLM caches only the blocks
+that are full of kept tokens.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from . import rows
+from .base import Drafter, Parts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from vllm.config import CUDAGraphMode
+
+    from ..step import DraftContext
+
+
+class Attending(Drafter):
+    def __init__(self, parts: Parts) -> None:
+        from .passes import Passes
+
+        super().__init__(parts)
+        self.speculator, self.model = parts.speculator, parts.speculator.model
+        self.passes = Passes(parts, self.model_inputs)
+
+    def model_inputs(self, tokens: Tensor, features: Tensor | None) -> dict[str, Any]:
+        return {"input_ids": tokens}
+
+    def prefill(self, context: DraftContext) -> None:
+        if context.plan.catch_up:
+            for missed in rows.catch_up_passes(context, self.speculator.max_num_tokens):
+                self.passes.run(self.passes.lay_out(missed, 0))
+
+    def first_rows(self, context: DraftContext, k: int) -> rows.Rows:
+        extra, limit = self.needs.extra_rows(k), self.speculator.max_model_len
+        return rows.first_pass(context, extra, limit, exact=self.traits.is_synchronous)
+
+    def profile(self, context: DraftContext, k: int) -> None:
+        self.passes.profile(len(context.batch.input_ids), context.batch.num_reqs)
+
+    def plan_graphs(self, mode: CUDAGraphMode) -> None:
+        self.passes.plan_graphs(mode)
+
+    def capture(self) -> None:
+        self.passes.capture()

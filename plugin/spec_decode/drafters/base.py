@@ -1,0 +1,76 @@
+"""What every drafter declares and does."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from vllm.config import CUDAGraphMode
+
+    from ..sampling import DraftSampler
+    from ..spec import DraftSpec
+    from ..step import DraftContext
+    from ..traits import DeviceTraits
+
+
+class Needs(NamedTuple):
+    """All that the config, the scheduler and the planner know about a drafter."""
+
+    kv_cache: bool = True
+    # Whether it takes the target's hidden states.
+    target_features: bool = False
+    # Whether one pass gives all of a step's drafts.
+    parallel: bool = False
+    # Whether each position is fed the token after its own, as in EAGLE.
+    reads_ahead: bool = False
+
+    @property
+    def catches_up(self) -> bool:
+        """Whether it can fill in draft KV later. The target's features last only for their step."""
+        return self.kv_cache and not self.target_features
+
+    def extra_rows(self, k: int) -> int:
+        """How many more rows than the target's a request has in the drafter's first pass."""
+        if not (self.kv_cache and k):
+            return 0
+        return (k if self.parallel else 1) - self.reads_ahead
+
+
+class Parts(NamedTuple):
+    """What a drafter is built from."""
+
+    spec: DraftSpec
+    traits: DeviceTraits
+    # The proposer, as vLLM's speculator: it holds the config, the model and the attention groups.
+    speculator: Any
+    sampler: DraftSampler | None
+
+
+class Drafter:
+    needs: ClassVar[Needs]
+
+    def __init__(self, parts: Parts) -> None:
+        self.options, self.traits = parts.spec.options, parts.traits
+
+    def prefill(self, context: DraftContext) -> None:
+        """Takes in the earlier text that the plan says it has missed."""
+
+    def draft(self, context: DraftContext, k: int) -> Tensor:
+        """Takes in this step's tokens, and returns [requests, k] drafts. k may be 0."""
+        raise NotImplementedError
+
+    def profile(self, context: DraftContext, k: int) -> None:
+        """Takes the memory of a step, so that vLLM can size the KV cache, which is not made yet."""
+        self.draft(context, k)
+
+    def plan_graphs(self, mode: CUDAGraphMode) -> None:
+        """Chooses the shapes to capture. It is called once the KV cache exists."""
+
+    def capture(self) -> None:
+        """Captures those shapes."""
+
+
+def embeddable(tokens: Tensor, vocab_size: int, target_vocab_size: int) -> Tensor:
+    """Where the target's vocabulary is padded further, a prompt may hold ids past the drafter's."""
+    return tokens if vocab_size >= target_vocab_size else tokens.clamp(max=vocab_size - 1)

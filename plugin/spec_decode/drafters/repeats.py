@@ -1,0 +1,42 @@
+"""Drafts by copying from the request's own text, where that repeats."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from ..step import DraftContext
+
+# How far back to look, and the longest match that is told apart. Both trade time for matches.
+WINDOW, LONGEST = 2048, 8
+
+
+def recent_text(context: DraftContext) -> Tensor:
+    """[requests, at most WINDOW]: each request's last tokens, padded on the left with -1."""
+    batch, requests = context.batch, context.requests
+    longest = int(batch.seq_lens_cpu_upper_bound[: batch.num_reqs].max()) + 1
+    back = torch.arange(-min(longest, WINDOW), 0, device=batch.idx_mapping.device)
+    positions = requests.total_len.gpu[batch.idx_mapping][:, None] + back
+    tokens = requests.all_token_ids.gpu[batch.idx_mapping[:, None], positions.clamp(min=0)]
+    return tokens.masked_fill(positions < 0, -1).long()
+
+
+def continuation(text: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Finds the longest earlier match of each text's end, and the latest of several.
+
+    Returns the [requests, count] tokens that followed it, and the match's length, [requests, 1].
+    Tokens that run into the end of the text start over, as a repeating passage would.
+    """
+    width = text.shape[1]
+    # spans[:, i] holds the tokens that lead up to text[:, i]. The last span is the text's end.
+    spans = F.pad(text, (LONGEST, 0), value=-1).unfold(1, LONGEST, 1)
+    same = (spans[:, :-1] == spans[:, -1:]) & (spans[:, -1:] >= 0)
+    lengths = same.flip(-1).int().cumprod(-1).sum(-1)
+    best = (lengths * width + torch.arange(width, device=text.device)).amax(1, keepdim=True)
+    start = best % width
+    following = start + torch.arange(count, device=text.device) % (width - start)
+    return text.gather(1, following), best // width

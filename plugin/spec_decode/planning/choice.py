@@ -1,0 +1,103 @@
+"""Chooses each request's K, for the most tokens a second."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .costs import CostModel
+from .exploration import Explorer
+from .forecast import PLAIN, Forecast, Option
+from .rates import AcceptanceRates
+from .values import Batch, Request, Setup
+
+# The speeds, over plain decoding's, at which drafting starts and stops. A forecast is off by a few
+# percent, and each stop leaves the drafter a backlog, so near a tie nothing changes.
+START_AT, STOP_AT = 1.02, 0.96
+# Until costs are known, a batch of up to this size gets the shortest K, and a larger one none.
+SMALL_BATCH = 64
+# When drafting starts again, catching up takes at most so many steps' time in any one step. That
+# keeps tokens coming, and lets the first requests show whether the others should follow.
+CATCH_UP_STEPS = 2
+# An answer's expected length: the first guess, and about how many answers it then averages.
+FIRST_ANSWER_LENGTH, ANSWER_MEMORY = 256.0, 8
+
+
+class Chooser:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.costs, self.explorer = setup, CostModel(), Explorer(len(setup.widths))
+        self.rates = AcceptanceRates(setup.widths[-1])
+        self.answer_length = FIRST_ANSWER_LENGTH
+        # The K that looks best, exploration aside, and its speed over that of K = 0.
+        self.best_k, self.gain = setup.widths[1], 1.0
+
+    def observe_answer(self, num_tokens: int) -> None:
+        self.answer_length += (num_tokens - self.answer_length) / ANSWER_MEMORY
+
+    def tokens_left(self, request: Request) -> float:
+        """An answer that outgrows the usual length is expected to go on for as long again."""
+        done = request.num_generated
+        return min(request.max_tokens - done, max(self.answer_length, done))
+
+    def choose(self, batch: Batch, requests: Sequence[Request], missing: np.ndarray) -> np.ndarray:
+        """Returns K for each of `requests`, which are those in the batch that may draft.
+
+        missing: how many tokens the drafter must prefill for each before it can draft.
+        """
+        lengths = np.zeros(len(requests), int)
+        if not self.costs.is_ready:
+            is_small = len(batch.requests) + batch.num_joining <= SMALL_BATCH
+            self.best_k = self.setup.widths[is_small]
+            return lengths + self.best_k
+        everyone = forecast = self._forecast(batch, requests)
+        best, drafting = self._best(forecast), np.arange(len(requests))
+        if best != PLAIN and missing.any():
+            drafting = self._repaying_prefill(forecast, best, requests, missing)
+            if not len(drafting):
+                best = PLAIN
+            elif len(drafting) < len(requests):
+                forecast = self._forecast(batch, [requests[index] for index in drafting])
+                best = self._best(forecast)
+        self.best_k = self.setup.widths[best[1]]
+        self.gain = float(forecast.speeds[best] / forecast.speeds[PLAIN])
+
+        # While the batch is still filling, a step would not show what the forecast describes.
+        may_explore = batch.uses_drafts and not batch.num_joining
+        if best != PLAIN:
+            option = self.explorer.while_drafting(forecast, best) if may_explore else best
+            lengths[drafting] = forecast.lengths(option)[: len(drafting)]
+            if missing.any():
+                lengths[_waiting_to_catch_up(forecast, requests, missing * (lengths > 0))] = 0
+        elif may_explore:
+            lengths = self.explorer.while_plain(everyone, missing)
+        return lengths
+
+    def _forecast(self, batch: Batch, requests: Sequence[Request]) -> Forecast:
+        chances = self.rates.chances([request.id for request in requests], batch.num_joining)
+        context = sum(request.length for request in batch.requests) / len(batch.requests)
+        num_reqs = len(batch.requests) + batch.num_joining
+        return Forecast(self.setup, self.costs, num_reqs, context, chances)
+
+    def _best(self, forecast: Forecast) -> Option:
+        best = forecast.fastest(forecast.drafts)
+        bar = forecast.speeds[PLAIN] * (STOP_AT if self.best_k else START_AT)
+        return best if forecast.speeds[best] > bar else PLAIN
+
+    def _repaying_prefill(
+        self, forecast: Forecast, best: Option, requests: Sequence[Request], missing: np.ndarray
+    ) -> np.ndarray:
+        """The indices of the requests whose drafts should repay their prefill before they end."""
+        saved_a_token = max(1 / forecast.speeds[PLAIN] - 1 / forecast.speeds[best], 0)
+        savings = saved_a_token * np.array([self.tokens_left(request) for request in requests])
+        return np.flatnonzero(missing * min(forecast.prefill_seconds(missing.sum())) <= savings)
+
+
+def _waiting_to_catch_up(
+    forecast: Forecast, requests: Sequence[Request], missing: np.ndarray
+) -> np.ndarray:
+    """The indices of the decoding requests that must wait their turn. The nearest go first."""
+    behind = np.flatnonzero(missing * [not request.is_prompt for request in requests])
+    if len(behind) < 2:
+        return behind[:0]
+    behind = behind[missing[behind].argsort(kind="stable")]
+    pauses = missing[behind].cumsum() * min(forecast.prefill_seconds(missing[behind].sum()))
+    return behind[1:][pauses[1:] > CATCH_UP_STEPS * forecast.seconds[PLAIN]]

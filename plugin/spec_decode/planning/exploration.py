@@ -1,0 +1,111 @@
+"""Now and then drafts in a way that does not look best, so that a wrong estimate gets corrected.
+
+Exploration has a budget. It earns credit with each step, and is charged what it should lose. Both
+are counted in steps, so that a debt means the same under any load.
+"""
+
+import itertools
+from collections import defaultdict
+
+import numpy as np
+
+from .forecast import PLAIN, Forecast, Option
+
+# The share of time that exploring may lose. More notices a change sooner.
+SHARE = 0.01
+# At first the share is 1 / (FIRST_STEPS + the steps so far), since little is known yet.
+FIRST_STEPS = 4
+# The bounds on a charge. The lower one covers what a change of K costs beyond its forecast. The
+# upper one gives a turn to an option that is wrongly thought slow.
+LEAST_CHARGE, MOST_CHARGE = 0.1, 2.0
+# The first step without drafting still scores drafts. Only the second is plain decoding.
+PLAIN_STEPS = 2
+# A wrong decision to stop drafting is dear to undo, since the drafter falls behind. So an option
+# still runs while it looks slower by less than DOUBT / sqrt(the steps it has had under this load).
+DOUBT = 0.35
+# How many steps' time may go on catching up: to settle a doubt, and otherwise beyond the credit.
+PAUSE_IN_DOUBT, LONGEST_PAUSE = 1.5, 0.5
+
+# The ways of exploring while the engine drafts, which take turns.
+NO_DRAFTS, LONGER, SHORTER, OTHER_SHAPE = MOVES = range(4)
+
+
+class Explorer:
+    def __init__(self, num_widths: int) -> None:
+        self.credit, self.num_steps, self.plain_steps_left = 0.0, 0, 0
+        self.moves = itertools.cycle(MOVES)
+        # By load, where batches within a factor of two count as one: the steps that each width has
+        # had, with the same K for all and without.
+        self.steps_run: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, num_widths)))
+        self.timed_plain: set[int] = set()
+
+    def earn(self) -> None:
+        self.num_steps += 1
+        self.credit += max(SHARE, 1 / (FIRST_STEPS + self.num_steps))
+
+    def while_drafting(self, forecast: Forecast, best: Option) -> Option:
+        """Returns the option to run in place of `best`, which is mostly `best` itself."""
+        load, option = forecast.num_reqs.bit_length(), best
+        if load not in self.timed_plain:  # One K alone cannot tell a request's cost from a row's.
+            self.timed_plain.add(load)
+            self.plain_steps_left = PLAIN_STEPS
+        if not self.plain_steps_left and self.credit > 0:
+            option = _neighbour(forecast, best, next(self.moves))
+            if option == PLAIN:
+                self.plain_steps_left = PLAIN_STEPS
+            else:
+                self._charge(forecast.steps_lost(option, best))
+        if self.plain_steps_left:
+            self.plain_steps_left -= 1
+            self._charge(forecast.steps_lost(PLAIN, best))
+            return PLAIN
+        self._count(forecast, option)
+        return option
+
+    def while_plain(self, forecast: Forecast, missing: np.ndarray) -> np.ndarray:
+        """Returns K for each request. missing: the tokens that each must first catch up on."""
+        load, lengths = forecast.num_reqs.bit_length(), np.zeros(len(missing), int)
+        self.timed_plain.add(load)
+        self.plain_steps_left = 0
+        even, ragged = self.steps_run[load]
+        hope = 1 + DOUBT / np.sqrt(1 + np.where(forecast.is_ragged, ragged, even))
+        option = forecast.fastest(forecast.drafts * hope)
+        is_in_doubt = (
+            option != PLAIN and forecast.speeds[option] * hope[option] > forecast.speeds[PLAIN]
+        )
+        if not (is_in_doubt or self.credit > 0):
+            return lengths
+
+        each, _ = forecast.prefill_seconds(max(missing.sum(), 1))
+        pauses = missing * each / forecast.seconds[PLAIN]
+        if is_in_doubt and pauses.sum() <= PAUSE_IN_DOUBT:
+            self._count(forecast, option)
+            return forecast.lengths(option)[: len(missing)]
+        # Otherwise it samples acceptance on the requests that are quickest to catch up.
+        order = pauses.argsort(kind="stable")
+        chosen = order[pauses[order].cumsum() <= self.credit + LONGEST_PAUSE]
+        if self.credit > 0 and len(chosen):
+            lengths[chosen] = forecast.widths[option[1]]
+            self._charge(forecast.steps_lost_on(lengths, missing.any()), pauses[chosen].sum())
+        return lengths
+
+    def _count(self, forecast: Forecast, option: Option) -> None:
+        steps = self.steps_run[forecast.num_reqs.bit_length()]
+        steps[int(forecast.is_ragged[option]), option[1]] += 1
+
+    def _charge(self, steps_lost: float, pause: float = 0.0) -> None:
+        charge = min(max(steps_lost, LEAST_CHARGE), MOST_CHARGE) + pause
+        # Credit that was saved for a long catch-up must not pay for a run of other moves.
+        self.credit = min(self.credit - charge, 0)
+
+
+def _neighbour(forecast: Forecast, best: Option, move: int) -> Option:
+    cutoff, width = best
+    if move == LONGER:  # With no cutoff, or the added drafts would not be scored.
+        return 0, min(width + 1, len(forecast.widths) - 1)
+    if move == SHORTER:
+        return cutoff, max(width - 1, 1)
+    if move == OTHER_SHAPE:  # The same K for all where it differs now, or the reverse.
+        others = forecast.drafts & (forecast.is_ragged != forecast.is_ragged[best])
+        return forecast.fastest(others) if others.any() else best
+    return PLAIN

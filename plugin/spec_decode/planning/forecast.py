@@ -1,0 +1,82 @@
+"""Prices every way of drafting for one batch."""
+
+import numpy as np
+
+from .costs import CostModel, DraftWork, TargetWork
+from .values import Setup
+
+# A row costs the same whichever request has it, so the best use of any number of rows is to score
+# the drafts whose chance is above some cutoff. At 0, every request has the same K.
+CUTOFFS = np.array([0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
+# The drafter is taken to prefill between so many tokens in the time that the target takes for one.
+# The cost model cannot tell the two apart for as long as both take in every prompt.
+SLOWEST_PREFILL, FASTEST_PREFILL = 8, 30
+
+# An index into CUTOFFS, and one into the engine's widths.
+Option = tuple[int, int]
+PLAIN: Option = 0, 0
+
+
+class Forecast:
+    """Each table is indexed by `Option`, and describes that option if it ran step after step."""
+
+    def __init__(
+        self, setup: Setup, costs: CostModel, num_reqs: int, context: float, chances: np.ndarray
+    ) -> None:
+        """chances: [requests that may draft, K]. The rest of `num_reqs` have one row each."""
+        self.costs, self.num_reqs, self.context = costs, num_reqs, context
+        self.chances, self.widths = chances, np.asarray(setup.widths)
+        self.has_graphs = setup.has_graphs
+        is_scored = chances >= CUTOFFS[: None if len(chances) > 1 else 1, None, None]
+        within = np.arange(chances.shape[1])[:, None] < self.widths
+        num_scored = is_scored.sum(1) @ within
+        self.tokens = num_reqs + (is_scored * chances).sum(1) @ within
+        self.drafts = num_scored > 0
+        self.is_ragged = self.drafts & (num_scored < num_reqs * self.widths)
+
+        self.num_rows = num_reqs + num_scored
+        cannot_skip = setup.has_kv_cache and not setup.catches_up
+        draft_rows = self.num_rows * (self.drafts | cannot_skip)
+        leaves_graph = self.is_ragged & setup.has_graphs
+        self.seconds = costs.seconds(
+            TargetWork(num_reqs, context, self.num_rows, num_scored, leaves_graph),
+            DraftWork(num_reqs, context, self.widths, draft_rows),
+        )
+        self.speeds = self.tokens / self.seconds
+
+    def fastest(self, weights: np.ndarray) -> Option:
+        """weights: a table that scales the speeds. If it is all zeros, the answer is PLAIN."""
+        return divmod(int((self.speeds * weights).argmax()), len(self.widths))
+
+    def lengths(self, option: Option) -> np.ndarray:
+        """K for each request that may draft."""
+        cutoff, width = option
+        return (self.chances[:, : self.widths[width]] >= CUTOFFS[cutoff]).sum(1)
+
+    def steps_lost(self, option: Option, best: Option) -> float:
+        """What one step of `option` loses, in steps of `best`."""
+        wasted = self.seconds[option] - self.tokens[option] / self.speeds[best]
+        return wasted / self.seconds[best]
+
+    def steps_lost_on(self, lengths: np.ndarray, catches_up: bool) -> float:
+        """What drafting once with a K for each request loses, in steps of plain decoding."""
+        n, context, num_scored = self.num_reqs, self.context, lengths.sum()
+        is_scored = np.arange(self.chances.shape[1]) < lengths[:, None]
+        tokens = n + self.chances[: len(lengths)][is_scored].sum()
+        is_ragged = self.has_graphs and num_scored < n * lengths.max()
+        seconds = self.costs.seconds(
+            TargetWork(n, context, n + num_scored, num_scored, is_ragged),
+            DraftWork(n, context, lengths.max(), n, catches_up),
+        )
+        return seconds / self.seconds[PLAIN] - tokens / n
+
+    def prefill_seconds(self, num_tokens: int) -> tuple[float, float]:
+        """What each of so many tokens should cost the drafter, and the most that is believable."""
+        n, context = self.num_reqs, self.context
+        target_rows = n + np.array([0, 0, num_tokens // FASTEST_PREFILL, num_tokens])
+        draft_rows = n + np.array([0, num_tokens, 0, num_tokens])
+        base, fitted, least, both = self.costs.seconds(
+            TargetWork(n, context, target_rows, 0), DraftWork(n, context, 0, draft_rows)
+        )
+        most = (both - base) / SLOWEST_PREFILL
+        return (max(fitted, least) - base) / num_tokens, most / num_tokens
