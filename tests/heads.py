@@ -1,4 +1,4 @@
-"""P-EAGLE and the MLP speculator in plain torch, from their authors' descriptions.
+"""P-EAGLE, PARD-2 and the MLP speculator in plain torch, from their authors' descriptions.
 
 Their `state_dict` has the names of a published checkpoint.
 """
@@ -165,6 +165,40 @@ class PEagle(nn.Module):
             weights = {name.replace("layers.0.", "midlayer."): w for name, w in weights.items()}
         flat = {"architectures": ["LlamaForCausalLM"], "ptd_token_id": MASK}
         return layers | config | flat, weights
+
+
+class Pard2:
+    """The projection that turns a PARD model into PARD-2."""
+
+    def __init__(self, layers=(-1, 0, -3), bias=True, scale=0.3):
+        torch.manual_seed(1)
+        self.layers, self.scale, width = layers, scale, TINY["hidden_size"]
+        self.projection = nn.Linear(len(layers) * width, width, bias)
+        self.config = {
+            "spd_type": "pard2",
+            "pard_token": MASK,
+            "pard2_scale": scale,
+            "pard2_target_layers": list(layers),
+            "pard2_target_dim": len(layers) * width,
+            "pard2_proj_bias": bias,
+        }
+
+    @torch.no_grad()
+    def drafts(self, model, target, context, count):
+        states = target(torch.tensor([context]), output_hidden_states=True).hidden_states
+        features = torch.cat([states[layer][0] for layer in self.layers], dim=1)
+        before = F.pad(features[:-1], (0, 0, 1, 0))
+        before = torch.cat([before, before[-1:].expand(count - 1, -1)])
+        embedded = model.get_input_embeddings()(torch.tensor(context + [MASK] * (count - 1)))
+        inputs = embedded + self.scale * self.projection(before)
+        return model(inputs_embeds=inputs[None]).logits[0, -count:].argmax(-1).tolist()
+
+    def add_to(self, folder):
+        config = Path(folder, "config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | self.config))
+        weights = {f"target_proj.{name}": it for name, it in self.projection.state_dict().items()}
+        torch.save(weights, Path(folder, "warp_model.bin"))
+        return str(folder)
 
 
 class Mlp:

@@ -38,6 +38,14 @@ def p_eagle(folder, target, speculators=False, **settings):
     return Drafter(path, partial(head.drafts, oracle.load(target)), 1)
 
 
+def pard2(folder, target, with_features=True, **settings):
+    head = heads.Pard2(**settings)
+    path = head.add_to(make_tiny(folder, noise=0.005))
+    if not with_features:
+        return Drafter(path, partial(oracle.pard_drafts, path), 1)
+    return Drafter(path, partial(head.drafts, oracle.load(path), oracle.load(target)), 1)
+
+
 def mlp(folder, target, prefix="", **settings):
     head = heads.Mlp(**settings)
     path = heads.save(folder, *head.checkpoint(prefix))
@@ -50,6 +58,7 @@ KINDS = {
     "p-eagle": p_eagle,
     "mlp": mlp,
     "n-gram": lambda folder, target: Drafter(None, None, 0),
+    "pard-2": pard2,
 }
 
 

@@ -12,6 +12,7 @@ __all__ = ["FORMATS", "Format", "LanguageModel", "find", "recognise"]
 _LISTED = (
     "mlp:Mlp",
     "p_eagle:PEagle",
+    "pard2:Pard2",
     "pard:Pard",
     "language_model:LanguageModel",
 )

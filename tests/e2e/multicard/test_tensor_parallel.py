@@ -82,6 +82,7 @@ def test_the_default_options_on_four_ranks_give_the_text_of_one(pair, monkeypatc
     [
         ("sequential", {"num_attention_heads": 9, "num_key_value_heads": 3}, None, 1),
         ("pard", {}, None, 2),
+        ("pard-2", {}, None, 2),
         ("p-eagle", {}, 2, 2),
         ("p-eagle", {"own_head": False}, 1, 1),  # It borrows the target's, which is split.
         ("mlp", {}, None, 1),

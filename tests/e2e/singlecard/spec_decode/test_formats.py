@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from vllm import SamplingParams
 
-from tests.e2e.drafting import PARD, K, language_model, mlp, p_eagle, watch, wrong_drafts
+from tests.e2e.drafting import PARD, K, language_model, mlp, p_eagle, pard2, watch, wrong_drafts
 from tests.e2e.engines import (
     ON_CPU,
     accepted_by_position,
@@ -17,6 +17,7 @@ from tests.e2e.engines import (
     volley,
 )
 
+OPTIONS = volley(None, draft_weights="original")["speculator_options"]
 FORMATS = {
     "sequential": (language_model, {}),
     "pard, with more layers than the target": (
@@ -33,6 +34,11 @@ FORMATS = {
         ),
         {},
     ),
+    "pard-2": (pard2, {}),
+    "pard-2, without the target's features": (
+        partial(pard2, with_features=False),
+        {"speculator_options": OPTIONS | {"target_features": False}},
+    ),
     "mlp": (mlp, {"method": "mlp_speculator"}),
     "mlp, tied, scaled and prefixed": (
         partial(mlp, inner_dim=50, tie_weights=True, scale_input=True, prefix="speculator."),
@@ -45,7 +51,7 @@ FORMATS = {
 def pair(request, target, tmp_path_factory):
     make, spelling = FORMATS[request.param]
     drafter = make(tmp_path_factory.mktemp("drafter"), target)
-    spec = volley(drafter.path, K, draft_weights="original") | spelling
+    spec = volley(drafter.path, K, **OPTIONS) | spelling
     with tiny_engine(target, speculative_config=spec) as llm:
         yield llm, drafter
 
@@ -83,6 +89,19 @@ def test_a_prompt_that_branches_at_a_blocks_edge_gets_its_own_drafts(pair):
     for token in range(4):
         _, steps = watch(llm, [[*shared, token, 1]], greedy(6))
         assert not wrong_drafts(drafter, steps)
+
+
+def test_a_prefix_that_another_request_computes_in_the_same_step_is_drafted_from(pair):
+    (llm, drafter), (shared,) = pair, tiny_prompts([33], seed=7)
+    llm.sleep(level=0)
+    llm.enqueue([{"prompt_token_ids": [*shared, token]} for token in range(4)], greedy(6))
+    llm.collective_rpc("watch_drafts")
+    llm.wake_up()
+    results = llm.wait_for_completion()
+    (steps,) = llm.collective_rpc("watched_drafts")
+    llm.collective_rpc("stop_watching")
+    assert [result.num_cached_tokens for result in results] == [0, 32, 32, 32]
+    assert not wrong_drafts(drafter, steps)
 
 
 def test_a_step_has_one_attention_update_for_each_pass_that_attends(pair):

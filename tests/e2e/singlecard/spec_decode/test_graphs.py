@@ -38,7 +38,7 @@ def use_graphs(tmp_path_factory):
     return use_graphs
 
 
-@pytest.mark.parametrize("kind", ["sequential", "pard", "p-eagle"])
+@pytest.mark.parametrize("kind", ["sequential", "pard", "p-eagle", "pard-2"])
 def test_a_decoding_step_replays_one_graph_a_pass(kind, use_graphs, target, plain, tmp_path):
     drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts([3, 15, 16, 40, 240])
     # They end one by one, so that most graphs are padded.

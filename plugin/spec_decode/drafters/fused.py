@@ -1,0 +1,91 @@
+"""Parallel drafting in which the target's features are added to the drafter's embeddings.
+
+The row at a position takes a projection of the features at the position before, which are zero at
+the start of the text. Masks repeat those of the next token's row.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .base import Needs, Parts
+from .parallel import Parallel
+
+if TYPE_CHECKING:
+    from vllm.config import CUDAGraphMode
+
+    from ..step import DraftContext
+    from .passes import Layout
+
+
+class FusedParallel(Parallel):
+    needs = Needs(parallel=True, target_features=True)
+
+    def __init__(self, parts: Parts) -> None:
+        from vllm.model_executor.layers.linear import ReplicatedLinear
+
+        super().__init__(parts)
+        checkpoint: Any = parts.spec.format
+        target = self.speculator.vllm_config.model_config
+        self.layers = checkpoint.target_layers(target)
+        # vLLM returns the states inside the target in the order of its layers, and the last apart.
+        self.returned_layers = sorted({*self.layers, target.get_total_num_hidden_layers()})
+
+        weights = checkpoint.projection(self.speculator.draft_model_config)
+        outputs, inputs = weights["weight"].shape
+        like = {"dtype": self.speculator.dtype, "device": self.speculator.device}
+        self.from_zeros = weights.get("bias", torch.zeros(outputs)).to(**like)
+        # As a part of the model, it is packed or quantized with the other matrices.
+        self.model.target_proj = ReplicatedLinear(
+            inputs, outputs, "bias" in weights, params_dtype=like["dtype"], return_bias=False
+        ).to(**like)
+        self.model.target_proj.load_state_dict(weights)
+
+    def plan_graphs(self, mode: CUDAGraphMode) -> None:
+        super().plan_graphs(mode)
+        # A step's first row needs features from an earlier step, perhaps of another request whose
+        # prefix this one hit. So they are kept with the KV blocks: for each block, those of the
+        # last position that was computed in it. One more row takes the writes that are not wanted.
+        num_blocks = self.speculator.kv_cache_config.num_blocks
+        self.last_in_block = self.from_zeros.new_zeros(num_blocks + 1, len(self.from_zeros))
+
+    def model_inputs(self, tokens: Tensor, features: Tensor | None) -> dict[str, Any]:
+        return {"input_ids": None, "inputs_embeds": self.model.embed_input_ids(tokens) + features}
+
+    def profile(self, context: DraftContext, k: int) -> None:
+        self._project(context)
+        super().profile(context, k)
+
+    def features(self, context: DraftContext, layout: Layout) -> Tensor:
+        rows, projected = layout.rows, self._project(context)
+        ends = self.speculator.input_buffers.query_start_loc[1 : len(layout.starts)]
+        indices = torch.arange(len(layout.positions), dtype=ends.dtype, device=ends.device)
+        request = torch.searchsorted(ends, indices, right=True)
+        offsets = layout.positions - rows.first_positions[request]
+        num_kept = rows.num_kept[request]
+
+        group, size = next(iter(self.passes.block_sizes().items()))
+        table = self.speculator.block_tables.input_block_tables[group]
+        before = rows.first_positions[:, None] - 1
+        previous = table[: len(before)].gather(1, before.clamp(min=0) // size)[:, 0].long()
+        from_own_block = self.last_in_block[previous]
+        ends_block = (layout.positions + 1) % size == 0
+        is_last = (offsets < num_kept) & (ends_block | (offsets == num_kept - 1))
+        blocks = torch.where(is_last, table[request, layout.positions // size], -1).long()
+        self.last_in_block[blocks] = projected[layout.source_rows]
+        # A full block may have been computed in this very step, by a request with the same prefix.
+        carried = torch.where(
+            (before + 1) % size == 0, self.last_in_block[previous], from_own_block
+        )
+        carried = torch.where(before < 0, self.from_zeros, carried)
+
+        sources = rows.source_starts[request] + torch.minimum(offsets, num_kept) - 1
+        return torch.where(offsets[:, None] == 0, carried[request], projected[sources])
+
+    def _project(self, context: DraftContext) -> Tensor:
+        states = [*context.aux_hidden_states, context.hidden_states]
+        by_layer = dict(zip(self.returned_layers, states, strict=True))
+        return self.model.target_proj(torch.cat([by_layer[it] for it in self.layers], dim=-1))
