@@ -18,14 +18,15 @@ drafter: setup
 		$(BIN)/python -m vllm_volley.adapt.checkpoint drafters/SmolLM2-135M-PARD $(DRAFTER)
 
 # Longest first, since two run at a time.
-SUITES := spec_decode singlecard multicard ascend kernels ut
+SUITES := spec_decode singlecard multicard ascend kernels planning ut
 PATHS_spec_decode := tests/e2e/singlecard/spec_decode
 PATHS_ascend := tests/ascend --ignore tests/ascend/e2e
 PATHS_multicard := tests/e2e/multicard
 PATHS_singlecard := tests/e2e --ignore $(PATHS_spec_decode) --ignore $(PATHS_multicard)
 PATHS_kernels := tests/kernels
+PATHS_planning := tests/planning
 PATHS_ut := tests/ut
-test-ascend test-kernels test-ut: export VOLLEY_BACKEND := cpu
+test-ascend test-kernels test-planning test-ut: export VOLLEY_BACKEND := cpu
 
 test: setup
 ifeq ($(VOLLEY_BACKEND),ascend)

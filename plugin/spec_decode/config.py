@@ -219,8 +219,14 @@ def _refuse_unsupported(spec: SpeculativeConfig) -> None:
             "Set --decode-context-parallel-size to 1",
         ),
         (
+            # vLLM makes the group that experts need only for a target that has some.
+            draft.is_moe and not spec.target_model_config.is_moe,
+            "a mixture-of-experts drafter for a dense target",
+            "Choose a dense drafter",
+        ),
+        (
             # Its experts would wait for every rank, and ranks may draft different numbers.
-            parallel.data_parallel_size > 1 and draft.is_moe and spec.target_model_config.is_moe,
+            parallel.data_parallel_size > 1 and draft.is_moe,
             "a mixture-of-experts drafter under data parallelism",
             "Choose a dense drafter",
         ),

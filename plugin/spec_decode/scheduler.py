@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from vllm.logger import init_logger
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -116,7 +117,7 @@ class Scheduler(scheduler.Scheduler):
         if scheduler_output.num_scheduled_tokens:
             self.planner.observe(self._record(scheduler_output, model_runner_output))
             if self.planner.tally.acceptance_is_near_zero:
-                logger.warning_once(
+                init_logger(logger.name).warning_once(
                     "The target accepts almost none of the drafts, so speculation is not helping. "
                     "Check that the drafter was made for this target; `volley bench` compares them."
                 )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from vllm.logger import init_logger
+
 from ..runtime import logger
 from . import in_use
 from .spec import DraftSpec
@@ -42,4 +44,6 @@ def announce_limits(config: VllmConfig, cache: KVCacheConfig, layers: Collection
             f"Drafting stops when a request reaches {limit} tokens, the drafter's context; "
             f"generation goes on to {length}."
         )
-    logger.info_once("The drafter takes %.0f%% of the KV cache. %s", 100 * share, reach)
+    init_logger(logger.name).info_once(
+        "The drafter takes %.0f%% of the KV cache. %s", 100 * share, reach
+    )

@@ -251,9 +251,10 @@ def test_a_checkpoint_of_no_known_format_is_refused_by_name(drafter, message, co
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "glm4_moe"])
-def test_a_model_with_an_mtp_layer_drafts_as_itself(model_type, configure):
+def test_a_model_with_an_mtp_layer_drafts_as_itself(model_type, configure, tmp_path):
     settings = DEEPSEEK | {"model_type": model_type, "num_nextn_predict_layers": 1}
-    draft = configure(drafter=settings).speculative_config.draft_model_config
+    engine = {"model": make_tiny(tmp_path / "target", **settings)}
+    draft = configure(engine, settings).speculative_config.draft_model_config
     assert (draft.hf_config.model_type, draft.get_total_num_hidden_layers()) == (model_type, 3)
     assert draft.architecture.endswith("ForCausalLM")
 
@@ -278,6 +279,7 @@ def test_the_targets_overrides_leave_a_drafters_rotary_settings_right(configure)
     ("arguments", "message"),
     [
         ({"method": "mlp_speculator"}, 'Add "model"'),
+        ({"drafter": DEEPSEEK}, "mixture-of-experts drafter for a dense target"),
         ({"drafter": {}, "method": "draft_model", "parallel_drafting": True}, "PARD or P-EAGLE"),
         ({"drafter": {"vocab_size": 50}}, "50 tokens.*another tokenizer"),
         ({"drafter": p_eagle(ptd_token_id=TINY_VOCAB)}, "ptd_token_id is 40.*0 to 39"),

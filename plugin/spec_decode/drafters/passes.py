@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     starts: np.ndarray
     shape: BatchExecutionDescriptor
     # The drafts to sample for each request.
-    count: int
+    num_drafts: int
     # [rows]: each row's position, and the row of the source that it copies, or -1.
     positions: Tensor
     source_rows: Tensor
@@ -173,7 +173,7 @@ class Passes:
 
         Their logits come too, unless a graph made them. features: one for each row.
         """
-        shape, num_reqs, count = layout.shape, len(layout.starts) - 1, layout.count
+        shape, num_reqs, count = layout.shape, len(layout.starts) - 1, layout.num_drafts
         if features is not None and self.features is not None:
             self.features[: len(features)] = features
         self.first_draft.fill_(first)

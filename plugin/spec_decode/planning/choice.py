@@ -86,7 +86,9 @@ class Chooser:
         self, forecast: Forecast, best: Option, requests: Sequence[Request], missing: np.ndarray
     ) -> np.ndarray:
         """The indices of the requests whose drafts should repay their prefill before they end."""
-        saved_a_token = max(1 / forecast.speeds[PLAIN] - 1 / forecast.speeds[best], 0)
+        # To start again, they must repay it even if the forecast is too hopeful.
+        speed = forecast.speeds[best] * (1 if self.best_k else STOP_AT)
+        saved_a_token = max(1 / forecast.speeds[PLAIN] - 1 / speed, 0)
         savings = saved_a_token * np.array([self.tokens_left(request) for request in requests])
         return np.flatnonzero(missing * min(forecast.prefill_seconds(missing.sum())) <= savings)
 

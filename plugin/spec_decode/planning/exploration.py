@@ -22,7 +22,7 @@ LEAST_CHARGE, MOST_CHARGE = 0.1, 2.0
 PLAIN_STEPS = 2
 # A wrong decision to stop drafting is dear to undo, since the drafter falls behind. So an option
 # still runs while it looks slower by less than DOUBT / sqrt(the steps it has had under this load).
-DOUBT = 0.35
+DOUBT = 0.2
 # How many steps' time may go on catching up: to settle a doubt, and otherwise beyond the credit.
 PAUSE_IN_DOUBT, LONGEST_PAUSE = 1.5, 0.5
 
@@ -86,7 +86,7 @@ class Explorer:
         chosen = order[pauses[order].cumsum() <= self.credit + LONGEST_PAUSE]
         if self.credit > 0 and len(chosen):
             lengths[chosen] = forecast.widths[option[1]]
-            self._charge(forecast.steps_lost_on(lengths, missing.any()), pauses[chosen].sum())
+            self._charge(forecast.steps_lost_on(lengths, bool(missing.any())), pauses[chosen].sum())
         return lengths
 
     def _count(self, forecast: Forecast, option: Option) -> None:
