@@ -13,13 +13,14 @@ from vllm.v1.worker.utils import request_memory
 from ...ops import ascend
 from ...runtime import logger
 from ...spec_decode.startup import announce
+from ..saving import SavingWorker
 from ..worker import BaseWorker
 from . import environment, layers
 from .limits import limits
 from .runner import ExactLengthsRunner
 
 
-class AscendWorker(BaseWorker):
+class AscendWorker(BaseWorker, SavingWorker):
     limits = limits
 
     def open_device(self) -> None:

@@ -1,4 +1,6 @@
-"""A model that is loaded on the Ascend backend saves to a checkpoint that loads back."""
+"""On the Ascend backend, a loaded model saves to a checkpoint that loads back, or is refused."""
+
+import pytest
 
 from tests.ascend.e2e.test_engines import npu_engine
 from tests.e2e import saving
@@ -14,6 +16,8 @@ def state(llm):
 def test_dense_layers_experts_and_latent_attention_load_back(tmp_path):
     model = make_tiny(tmp_path / "model", **DEEPSEEK | {"num_hidden_layers": 2})
     with npu_engine(model, enforce_eager=True) as llm:
+        with pytest.raises(Exception, match="Use save_sharded_state"):
+            llm.collective_rpc("save_tensorized_model", args=({},))
         expected, saved = state(llm), saving.save(llm, model, tmp_path / "saved")
     with npu_engine(**saved, enforce_eager=True) as llm:
         assert state(llm) == expected
