@@ -12,6 +12,7 @@ from vllm import EngineArgs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.platforms import current_platform
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from .. import runtime
@@ -30,6 +31,10 @@ def check(args: Namespace) -> Iterator[Finding]:
         yield _failure("config", error)
         return
     yield from _describe(config)
+    try:
+        cached_tokenizer_from_config(config.model_config)
+    except Exception as error:
+        yield _failure("target's tokenizer", error)
     try:
         runtime.start_worker()
         with dry_run.first_worker(config):

@@ -102,6 +102,11 @@ def test_what_the_engine_runs_passes_with_nothing_left_unchecked(config, kind, t
 
 
 @cpu_only
+def test_a_target_without_a_tokenizer_fails(tmp_path):
+    assert [it.name for it in findings(make_tiny(tmp_path)) if not it.ok] == ["target's tokenizer"]
+
+
+@cpu_only
 def test_a_target_that_cannot_be_split_as_asked_fails(tmp_path):
     target = make(tmp_path, intermediate_size=135)
     assert not failures(target)

@@ -11,7 +11,7 @@ from argparse import Namespace
 import pytest
 import torch
 
-from tests.models import make_tiny
+from tests.models import add_tokenizer, make_tiny
 from vllm_volley import ops
 from vllm_volley.backends.cpu import memory
 from vllm_volley.cli import checks, fit
@@ -99,5 +99,5 @@ def test_models_that_do_not_fit_get_the_fix(drafter, changes, free, message, tmp
     monkeypatch.setattr(memory, "measure", lambda: memory.Memory(2**30, free))
     if drafter is not None:
         changes = changes | {"draft": make_tiny(tmp_path / "drafter", **drafter)}
-    found = failures(fit.check(arguments(make_tiny(tmp_path / "target"), **changes)))
+    found = failures(fit.check(arguments(add_tokenizer(make_tiny(tmp_path / "target")), **changes)))
     assert message in "".join(found) if message else not found
