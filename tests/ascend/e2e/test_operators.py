@@ -11,6 +11,7 @@ import torch_npu
 
 from tests.ascend.e2e.conftest import in_a_child, stand_in_only
 from tests.e2e.test_doctor import volley
+from tests.models import add_tokenizer, make_tiny
 
 NPU = "npu:0"
 ATTENTION = "npu_fused_infer_attention_score"
@@ -25,6 +26,20 @@ def test_the_doctor_with_no_model_finds_every_kernel_and_operator_right():
     assert right > {"paged_attention", "norm", "activation", "rotary", "experts"}
     (environment,) = (it["detail"] for it in findings if it["name"] == "environment")
     assert "HCCL_OP_EXPANSION_MODE=" in environment
+
+
+def check_llamas_variants(target):
+    from vllm_volley.cli import checks
+
+    sizes = {"tensor_parallel_size": 2, "data_parallel_size": 1, "max_model_len": None}
+    _, variants = checks._ascend_variants(Namespace(target=target, draft=None, **sizes))
+    found = {f"{it.check.__name__} {it.describe()}" for it in variants}
+    assert "activation dtype=bfloat16, size=68" in found
+    assert any("heads=3, kv_heads=1, head_size=32" in it for it in found)
+
+
+def test_the_doctor_finds_the_sizes_of_a_model_that_vllm_takes_from_transformers(tmp_path):
+    in_a_child(check_llamas_variants, add_tokenizer(make_tiny(tmp_path)))
 
 
 def altered(name, **changes):

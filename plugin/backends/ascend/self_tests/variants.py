@@ -71,12 +71,14 @@ def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[
         elif isinstance(layer, MoERunner):
             count, hidden_size, size = layer.routed_experts.w2_weight.shape
             yield from _experts(dtype, count, layer.router.top_k, hidden_size, size)
-        elif any(isinstance(part, layers.AscendSiluAndMul) for part in layer.children()):
-            # An activation has no size of its own, but the layer after it has.
-            for part in layer.children():
-                if isinstance(part, RowParallelLinear):
-                    size = part.input_size_per_partition
-                    yield _variant(operators.activation, dtype=dtype, size=size)
+        for part in layer.children():
+            # An activation has no size of its own, but the projection after it has. In a model
+            # that vLLM takes from transformers, the activation lies inside a wrapper.
+            if isinstance(part, RowParallelLinear) and any(
+                isinstance(it, layers.AscendSiluAndMul) for it in layer.modules()
+            ):
+                size = part.input_size_per_partition
+                yield _variant(operators.activation, dtype=dtype, size=size)
     yield _variant(operators.top_k_top_p, vocab_size=vocab_size)
 
 
