@@ -21,7 +21,7 @@ def report(folder, stand_in, triton_ascend, suite):
     return torch.load(folder / "lowered.pt", weights_only=False)
 
 
-@pytest.mark.parametrize("name", cases.NAMES)
+@pytest.mark.parametrize("name", cases.CASES)
 def test_vllms_kernels_stay_inside_their_tensors_and_give_what_their_twins_give(name, report):
     load_general_plugins()
     current_platform.register_triton_kernel_overrides()

@@ -16,8 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from vllm.triton_utils.dispatcher import override_kernel_heuristics, register_kernels
-from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
-from vllm.v1.worker.gpu.sample import gumbel, logprob, min_p
+from vllm.v1.worker.gpu.sample import gumbel, logit_bias, logprob, min_p
 from vllm.v1.worker.gpu.sample.gumbel import _DRAFT_NOISE_SALT, _log1p_neg_stable, murmur3_uniform32
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
 
@@ -200,11 +199,6 @@ def _token_at(all_token_ids, stride, inputs, first_row, req_index, known, positi
     return tl.where(position < known, old, new)
 
 
-def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, *_: Any, **__: Any) -> Tensor:
-    """`npu_top_k_top_p` is no use: its docs allow no k above 1024, and "no limit" is a large k."""
-    return apply_top_k_top_p_pytorch(logits, k, p)
-
-
 def _count_nans(logits: Tensor) -> Tensor:
     """vLLM's kernel sums booleans, which this Triton does in one bit."""
     return logits.isnan().sum(1, dtype=torch.int32)
@@ -301,6 +295,14 @@ def _resample(grid: Grid, arguments: dict[str, Any]) -> Grid:
     return _in_blocks_of(2048, grid, arguments)
 
 
+def _widen_stop_tokens(grid: Grid, arguments: dict[str, Any]) -> Grid:
+    """The kernel reads a whole block of each row, and this table alone is narrower than that."""
+    table = arguments["stop_token_ids_ptr"]
+    table = F.pad(table, (0, arguments["BLOCK_SIZE"] - table.shape[1]))
+    arguments.update(stop_token_ids_ptr=table, stop_token_ids_stride=table.stride(0))
+    return grid
+
+
 def _without_blockify(grid: Grid, arguments: dict[str, Any]) -> Grid:
     """vllm-ascend reports that folding a grid onto the cores breaks a maximum with its index."""
     if not triton.__version__.startswith("3.2."):  # Those have no such option.
@@ -319,6 +321,7 @@ REPLACEMENTS: dict[str, Any] = {
     f"{SAMPLE}.gumbel.gumbel_block_argmax": _block_argmax,
     f"{SAMPLE}.gumbel.gumbel_noised_argmax": _noised_argmax,
     f"{SAMPLE}.gumbel.tl_rand32": _uniform,
+    f"{SAMPLE}.logit_bias._bias_kernel": Relaunched(logit_bias._bias_kernel, _widen_stop_tokens),
     f"{SAMPLE}.logprob._fill_logprob_token_ids_kernel": _fill_logprob_token_ids,
     f"{SAMPLE}.logprob._topk_log_softmax_kernel": Relaunched(
         logprob._topk_log_softmax_kernel, functools.partial(_in_blocks_of, 8192)
@@ -333,7 +336,6 @@ REPLACEMENTS: dict[str, Any] = {
     ),
     f"{rejection.__name__}._is_bonus_logit": _is_last_of_request,
     f"{rejection.__name__}._resample_kernel": Relaunched(rejection._resample_kernel, _resample),
-    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _top_k_top_p,
 }
 
 

@@ -68,7 +68,7 @@ def run_cases():
     launched.clear()
 
     current_platform.register_triton_kernel_overrides()
-    keys = [(name, seed) for name in cases.NAMES for seed in cases.SEEDS]
+    keys = [(name, seed) for name in cases.CASES for seed in cases.SEEDS]
     report["vllm"] = {key: outcome(cases.run, *key) for key in keys}
     twins = SimpleNamespace(**vars(triton_twins) | {"batch_memcpy": triton_memcpy.batch_memcpy})
     report["draws"] = draws()
