@@ -10,6 +10,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3RotaryEmbedding
+from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
 
 from .experts import AscendExperts
 
@@ -51,6 +52,10 @@ class AscendRMSNorm(RMSNorm):
         return rms_norm(x, residual, self.weight, self.variance_epsilon)
 
 
+class AscendTPAwareRMSNorm(TPAwareRMSNorm, AscendRMSNorm):
+    """The norm of a model that vLLM takes from transformers, such as Llama or Qwen2."""
+
+
 class AscendSiluAndMul(SiluAndMul):
     def forward_oot(self, x: Tensor) -> Tensor:
         return silu_and_mul(x)
@@ -74,6 +79,7 @@ class AscendLlama3RotaryEmbedding(AscendRotaryEmbedding, Llama3RotaryEmbedding):
 def install() -> None:
     for layer in (
         AscendRMSNorm,
+        AscendTPAwareRMSNorm,
         AscendSiluAndMul,
         AscendRotaryEmbedding,
         AscendLlama3RotaryEmbedding,
