@@ -42,7 +42,7 @@ def resolve(folder, requirements, python_version, machine):
         ) as wheel:
             wheel.writestr(f"{info}/METADATA", text)
     command = [Path(sys.executable).with_name("uv"), "pip", "compile", "-", "--find-links", folder]
-    command += ["--python-version", python_version]
+    command += ["--python-version", python_version, "--no-python-downloads"]
     command += ["--python-platform", f"{machine}-manylinux_2_34"]
     result = subprocess.run(command, input="\n".join(requirements), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
