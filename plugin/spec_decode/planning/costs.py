@@ -24,6 +24,9 @@ UNCONFIRMED = 3
 SURPRISE = 2
 # A fit takes a millisecond or so. Steps in full buckets change it little.
 REFIT_EVERY = 16
+# A ridge penalty on the terms for logits and attention. Until requests have varied in number and
+# length, a constant fits as well as they do, and they would be extrapolated on no evidence.
+PENALTY, PENALISED = 0.005, slice(1, 5)
 # A busy server may have a prompt in every step. After this many, the fit is used all the same.
 LONGEST_WAIT = 32
 
@@ -53,18 +56,18 @@ class DraftWork(NamedTuple):
 
 
 def _terms(target: TargetWork, draft: DraftWork) -> tuple[Any, ...]:
-    """All but those of the knees."""
+    """All but those of the knees. Where several would explain a time, the fit takes the first."""
     drafts = draft.num_reqs * draft.num_drafts
     return (
         1,
         target.num_reqs + target.num_scored,  # The rows that need logits.
         target.num_reqs * target.context,
         target.num_rows * target.context,
+        drafts * draft.context,
         draft.num_rows > 0,
         draft.num_drafts,
         draft.num_rows,
         drafts,
-        drafts * draft.context,
         draft.catches_up,
         target.is_ragged,
     )
@@ -82,8 +85,9 @@ class CostModel:
         # A bucket keeps its weight however rare it becomes, since rare ones tell costs apart.
         self.buckets: dict[tuple[int, ...], tuple[int, np.ndarray]] = {}
         self.surprises: dict[tuple[int, ...], float] = {}
-        num_terms = len(_terms(TargetWork(0, 0, 0, 0), DraftWork()))
-        self.coefficients = np.zeros(num_terms + len(KNEES))
+        num_terms = len(_terms(TargetWork(0, 0, 0, 0), DraftWork())) + len(KNEES)
+        self.coefficients, self.penalties = np.zeros((2, num_terms))
+        self.penalties[PENALISED] = PENALTY
         self.since_fit, self.num_steps, self.has_timed_decoding = 0, 0, False
 
     @property
@@ -134,18 +138,18 @@ class CostModel:
         weights = np.sqrt(counts)
         terms = means[:, :-1] / means[:, -1:] * weights[:, None]
         scales = np.linalg.norm(terms, axis=0) + 1e-30
-        self.coefficients = _fit_non_negative(terms / scales, weights) / scales
+        self.coefficients = _fit_non_negative(terms / scales, weights, self.penalties) / scales
         self.since_fit = 0
 
 
-def _fit_non_negative(terms: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def _fit_non_negative(terms: np.ndarray, wanted: np.ndarray, penalties: np.ndarray) -> np.ndarray:
     """Least squares by Lawson and Hanson's active sets, for columns of unit length.
 
     Early on there are fewer buckets than terms, and many fits are exact. A library's solver would
     return any of them. This one prefers the earliest terms, under which drafts look cheapest.
     """
     size = terms.shape[1]
-    gram, moments = terms.T @ terms + 1e-7 * np.eye(size), terms.T @ wanted
+    gram, moments = terms.T @ terms + np.diag(penalties + 1e-7), terms.T @ wanted
     fit, active = np.zeros(size), np.zeros(size, bool)
     for _ in range(size):
         slopes = np.where(active, 0, moments - gram @ fit)
