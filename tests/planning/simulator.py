@@ -80,11 +80,14 @@ class Engine:
         """Keeps `load` requests running, which take the texts' acceptance rates in turn.
 
         Returns its decoding speed over that of each fixed K. The target's time for prompts would
-        only dilute the ratio, so it counts on neither side. The drafter's counts on both.
+        only dilute the ratio, so it counts on neither side. The drafter's counts on both, and
+        so does the backlog that the drafter starts with.
         """
         self.chances = np.cumprod(texts, axis=1)
         self.tokens = np.pad(self.chances, ((0, 0), (1, 0)), constant_values=1).cumsum(1)
-        self.log = []
+        self.log, gaps = [], self.planner.draft_kv.gaps
+        staying = list(self.running.values())[:load]
+        self.backlog = sum(it.scheduled - gaps.get(it.id, it.scheduled) for it in staying)
         for _ in range(num_steps):
             self._admit(load, len(texts))
             self._schedule(load - len(self.running))
@@ -177,6 +180,6 @@ class Engine:
             step = self.device.target(rows, length) + bool(k) * self.device.drafter(
                 num_reqs, rows, k
             )
-            prefill = bool(k) * num_prompts.sum() * PROMPT * self.device.draft_row
+            prefill = bool(k) * (num_prompts.sum() * PROMPT + self.backlog) * self.device.draft_row
             ratios[k] = ((tokens / np.maximum(each_k[k], 1) * step).sum() + prefill) / seconds.sum()
         return ratios

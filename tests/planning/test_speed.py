@@ -25,8 +25,8 @@ def test_a_useless_drafter_costs_under_3_percent(name, load):
 
 
 def test_with_half_the_requests_predictable_a_k_for_each_beats_any_single_k(name):
-    """Under a load at which the same K for all makes the target's step bound by its rows."""
-    load = 96 if DEVICES[name].is_accelerator else 4
+    """Under a load at which drafting pays, and a K for all makes the target bound by its rows."""
+    load = {"gpu": 96, "npu": 64, "cpu": 4}[name[:3]]
     ratios = [
         against_the_best(Engine(name, seed).run(load, 400, [GOOD, USELESS])) for seed in SEEDS
     ]

@@ -12,7 +12,7 @@ from .values import Batch, Request, Setup
 
 # The speeds, over plain decoding's, at which drafting starts and stops. A forecast is off by a few
 # percent, and each stop leaves the drafter a backlog, so near a tie nothing changes.
-START_AT, STOP_AT = 1.02, 0.96
+START_AT, STOP_AT = 1.02, 0.98
 # Until costs are known, a batch of up to this size gets the shortest K, and a larger one none.
 SMALL_BATCH = 64
 # When drafting starts again, catching up takes at most so many steps' time in any one step. That
@@ -87,7 +87,7 @@ class Chooser:
     ) -> np.ndarray:
         """The indices of the requests whose drafts should repay their prefill before they end."""
         # To start again, they must repay it even if the forecast is too hopeful.
-        speed = forecast.speeds[best] * (1 if self.best_k else STOP_AT)
+        speed = forecast.speeds[best] * (1 if self.best_k else STOP_AT / START_AT)
         saved_a_token = max(1 / forecast.speeds[PLAIN] - 1 / speed, 0)
         savings = saved_a_token * np.array([self.tokens_left(request) for request in requests])
         return np.flatnonzero(missing * min(forecast.prefill_seconds(missing.sum())) <= savings)

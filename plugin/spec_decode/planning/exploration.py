@@ -45,10 +45,8 @@ class Explorer:
 
     def while_drafting(self, forecast: Forecast, best: Option) -> Option:
         """Returns the option to run in place of `best`, which is mostly `best` itself."""
-        load, option = forecast.num_reqs.bit_length(), best
-        if load not in self.timed_plain:  # One K alone cannot tell a request's cost from a row's.
-            self.timed_plain.add(load)
-            self.plain_steps_left = PLAIN_STEPS
+        option = best
+        self._time_a_new_load(forecast)
         if not self.plain_steps_left and self.credit > 0:
             option = _neighbour(forecast, best, next(self.moves))
             if option == PLAIN:
@@ -65,8 +63,10 @@ class Explorer:
     def while_plain(self, forecast: Forecast, missing: np.ndarray) -> np.ndarray:
         """Returns K for each request. missing: the tokens that each must first catch up on."""
         load, lengths = forecast.num_reqs.bit_length(), np.zeros(len(missing), int)
-        self.timed_plain.add(load)
-        self.plain_steps_left = 0
+        self._time_a_new_load(forecast)
+        if self.plain_steps_left:
+            self.plain_steps_left -= 1
+            return lengths
         even, ragged = self.steps_run[load]
         hope = 1 + DOUBT / np.sqrt(1 + np.where(forecast.is_ragged, ragged, even))
         option = forecast.fastest(forecast.drafts * hope)
@@ -88,6 +88,12 @@ class Explorer:
             lengths[chosen] = forecast.widths[option[1]]
             self._charge(forecast.steps_lost_on(lengths, bool(missing.any())), pauses[chosen].sum())
         return lengths
+
+    def _time_a_new_load(self, forecast: Forecast) -> None:
+        """Plain decoding comes first, since one K cannot tell a request's cost from a row's."""
+        if (load := forecast.num_reqs.bit_length()) not in self.timed_plain:
+            self.timed_plain.add(load)
+            self.plain_steps_left = PLAIN_STEPS
 
     def _count(self, forecast: Forecast, option: Option) -> None:
         steps = self.steps_run[forecast.num_reqs.bit_length()]
