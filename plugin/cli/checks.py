@@ -186,7 +186,7 @@ def _ascend_variants(args: Namespace) -> tuple[str, list[Any]]:
     from . import dry_run, fit
 
     try:
-        config = fit._configure(args)
+        config = fit.configure(args)
         with dry_run.first_worker(config):
             models = [(dry_run.build_target(config), config.model_config)]
             if spec := config.speculative_config:

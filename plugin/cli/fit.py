@@ -26,7 +26,7 @@ WEIGHT_FILES = (".safetensors", ".bin", ".pt")
 
 def check(args: Namespace) -> Iterator[Finding]:
     try:
-        config = _configure(args)
+        config = configure(args)
     except Exception as error:  # vLLM refuses with many types, assertions among them.
         yield _failure("config", error)
         return
@@ -62,7 +62,7 @@ def _in_a_worker(config: VllmConfig) -> Iterator[Finding]:
     yield _memory(config, weight_bytes, cache_bytes)
 
 
-def _configure(args: Namespace) -> VllmConfig:
+def configure(args: Namespace) -> VllmConfig:
     names = "tensor_parallel_size", "data_parallel_size", "max_model_len"
     return EngineArgs(
         args.target,

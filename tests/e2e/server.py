@@ -6,8 +6,8 @@ import os
 import signal
 import subprocess
 
-from benchmarks.server import VLLM, local_address, wait_for
 from tests.e2e.engines import ON_CPU, SHARE
+from tests.serving import VLLM, local_address, wait_for
 
 
 @contextlib.contextmanager
@@ -17,7 +17,7 @@ def launched(model, speculative_config, *flags, prefix=(), **variables):
     flags += ("--max-num-seqs", "4", "--speculative-config", json.dumps(speculative_config))
     process = subprocess.Popen(
         [*prefix, VLLM, "serve", model, *flags],
-        # With this variable empty the host takes Triton to be usable, as it does beside a GPU.
+        # With this variable empty vLLM takes Triton to be usable, as it does beside a GPU.
         env=os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if ON_CPU else {}) | variables,
         start_new_session=True,
     )

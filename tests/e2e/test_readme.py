@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.server import fetch, local_address, metric, wait_for
 from tests.e2e.server import launched
 from tests.kernels.builds import ROOT
 from tests.models import make_speaking
+from tests.serving import fetch, local_address, metric, wait_for
 
 BIN = Path(sys.executable).parent
 BLOCKS = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.S)

@@ -1,4 +1,4 @@
-"""The host's worker, with Volley's kernels and acceptance rules."""
+"""vLLM's worker, with Volley's kernels and acceptance rules."""
 
 from vllm.v1.worker.gpu_worker import Worker
 

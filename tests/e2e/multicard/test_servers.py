@@ -9,12 +9,12 @@ import openai
 import psutil
 import pytest
 
-from benchmarks.server import local_address, metric, wait_for
 from tests.e2e import oracle
 from tests.e2e.engines import cpu_only, defaults, require_devices, tiny_prompts
 from tests.e2e.multicard.network import two_machines
 from tests.e2e.server import launched
 from tests.models import DEEPSEEK, add_tokenizer, make_tiny
+from tests.serving import local_address, metric, wait_for
 
 pytestmark = pytest.mark.timeout(420)
 

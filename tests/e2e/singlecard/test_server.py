@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from benchmarks.server import VLLM, local_address, metric, wait_for
 from tests.e2e.drafting import KINDS
 from tests.e2e.engines import cpu_only, tiny_engine, volley
 from tests.e2e.server import launched
 from tests.models import SMOLLM, make_tiny
+from tests.serving import VLLM, local_address, metric, wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Describe it."}]
 

@@ -3,10 +3,10 @@
 import openai
 import pytest
 
-from benchmarks.server import metric
 from tests import heads
 from tests.e2e.engines import ON_CPU, greedy
 from tests.e2e.server import server
+from tests.serving import metric
 
 
 @pytest.fixture(scope="module")
