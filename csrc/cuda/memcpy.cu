@@ -9,6 +9,8 @@ namespace volley {
 namespace {
 
 constexpr int kThreads = 512;
+// As many are launched as run at once, since a block that waited would copy its share alone.
+constexpr int kBlocksAnSm = 3;
 constexpr int kInFlight = 4;  // loads that a thread issues before its first store
 constexpr int64_t kTileBytes = kThreads * kInFlight * sizeof(uint4);
 
@@ -55,7 +57,7 @@ __device__ int64_t running_sum(int64_t value) {
   return value;
 }
 
-__global__ void __launch_bounds__(kThreads) batch_memcpy(Copies job) {
+__global__ void __launch_bounds__(kThreads, kBlocksAnSm) batch_memcpy(Copies job) {
   __shared__ Copy copies[kThreads];
   __shared__ int64_t ends[kThreads];  // how many tiles there are up to each copy's end
   int64_t tile = blockIdx.x;

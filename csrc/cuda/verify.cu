@@ -27,9 +27,26 @@ __device__ float widen(BFloat16 x) { return __uint_as_float(uint32_t(x.bits) << 
 __device__ float widen(Float16 x) { return __half2float(__ushort_as_half(x.bits)); }
 
 // As in torch's argmax, NaN beats any number.
-template <class T>
-__device__ float rank(T logit) {
-  return fminf(widen(logit), INFINITY);
+__device__ float rank(float logit) { return fminf(logit, INFINITY); }
+
+// These two run for every logit, so on a GPU each is one instruction.
+__device__ float max_or_nan(float a, float b) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || a > b ? a : b;
+#endif
+}
+
+__device__ float quick_exp(float x) {
+  x *= float(M_LOG2E);
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
 }
 
 template <class T, int Count>
@@ -41,7 +58,7 @@ __device__ Summary nothing() { return {-INFINITY, INT32_MAX, 0, 0}; }
 
 // The same sums, measured from a higher top.
 __device__ void raise_top(Summary& summary, float top) {
-  const float drop = fmaxf(summary.top, kFloor) - fmaxf(top, kFloor), scale = __expf(drop);
+  const float drop = fmaxf(summary.top, kFloor) - fmaxf(top, kFloor), scale = quick_exp(drop);
   summary.moment = (summary.moment + summary.mass * drop) * scale;
   summary.mass *= scale;
   summary.top = top;
@@ -55,27 +72,27 @@ __device__ Summary merge(Summary a, Summary b) {
   return {top, first ? a.token : b.token, a.mass + b.mass, a.moment + b.moment};
 }
 
-// A thread must add its packs in order of `token`, the first one's id.
+// A thread must add its packs in order of `token`, the first one's id. That id stands for the whole
+// pack, and the block finds the best token's own at the end.
 template <bool Entropy, class T, int Count>
 __device__ void add(Summary& summary, const Pack<T, Count>& pack, int token) {
-  float values[Count], top = -INFINITY;
+  float values[Count];
 #pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    values[i] = rank(pack.values[i]);
-    top = fmaxf(top, values[i]);
-  }
+  for (int i = 0; i < Count; ++i) values[i] = widen(pack.values[i]);
+  float top = values[0];
+#pragma unroll
+  for (int i = 1; i < Count; ++i) top = max_or_nan(top, values[i]);
+  top = rank(top);
   if (top > summary.top || summary.token == INT32_MAX) {
     if (Entropy) raise_top(summary, top);
     summary.top = top;
-#pragma unroll
-    for (int i = Count - 1; i >= 0; --i)
-      if (values[i] == top) summary.token = token + i;
+    summary.token = token;
   }
   if (Entropy) {
     const float base = fmaxf(summary.top, kFloor);
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const float drop = fmaxf(values[i], kFloor) - base, weight = __expf(drop);
+      const float drop = max_or_nan(values[i], kFloor) - base, weight = quick_exp(drop);
       summary.mass += weight;
       summary.moment += weight * drop;
     }
@@ -126,6 +143,8 @@ __global__ void __launch_bounds__(kThreads) summarise(Verification job) {
   __syncthreads();
   if (thread == 0) {
     for (int warp = 1; warp < kThreads / kWarp; ++warp) own = merge(own, warps[warp]);
+    if (size > 0)
+      while (rank(widen(logits[own.token - begin])) != own.top) ++own.token;
     job.summaries[blockIdx.x] = own;
   }
 }

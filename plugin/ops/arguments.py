@@ -11,6 +11,7 @@ from torch import Tensor, int32, int64
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The most logits that one block reads: enough to hide its merging, and few enough to fill a GPU.
 CHUNK = 32768
+BLOCKS_AN_SM = 3  # kBlocksAnSm in csrc/cuda/memcpy.cu.
 NPU_CORES = 40  # kVectorCores in csrc/ascend/kernels.asc.
 
 Fields = dict[str, Any]
@@ -36,7 +37,9 @@ def _tensors(**wanted: tuple[Any, ...]) -> Fields:
 def batch_memcpy(sources: Tensor, destinations: Tensor, sizes: Tensor) -> Fields:
     count, num_blocks = len(sizes), 3 if sizes.is_cpu else NPU_CORES  # On a CPU, this is a test.
     if sizes.is_cuda:
-        num_blocks = 4 * torch.cuda.get_device_properties(sizes.device).multi_processor_count
+        num_blocks = (
+            BLOCKS_AN_SM * torch.cuda.get_device_properties(sizes.device).multi_processor_count
+        )
     return _tensors(
         sources=(sources, int64, count),
         destinations=(destinations, int64, count),

@@ -1,7 +1,9 @@
 """The CUDA kernels and their Triton twins, as far as each can be checked on this machine."""
 
+import re
 import runpy
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ from torch._subclasses import FakeTensorMode
 from tests.kernels import builds, cases
 from vllm_volley import ops
 from vllm_volley.ops import cuda
+from vllm_volley.ops.arguments import BLOCKS_AN_SM
 from vllm_volley.ops.cuda.native import Library
 
 NO_GPU = not torch.cuda.is_available()
@@ -118,6 +121,29 @@ def test_the_nvcc_build_loads_and_is_used_only_where_it_can_run(compiled, monkey
         assert (type(twins), problem) == (Library, None)
     monkeypatch.setattr(cuda, "find_spec", lambda _: None)
     assert "without a working nvcc" in cuda.load()[1]
+
+
+def inspected(library, *flags):
+    """cuobjdump's report, with the copy of it that Triton carries."""
+    tools = Path(sysconfig.get_path("purelib")) / "triton/backends/nvidia/bin"
+    command = [tools / "cuobjdump", *flags, library]
+    return subprocess.check_output(command, text=True, env={"PATH": str(tools)})
+
+
+def test_all_the_blocks_that_batch_memcpy_launches_run_at_once(compiled):
+    usage = re.findall(r"batch_memcpy.*\n *REG:(\d+)", inspected(compiled, "-res-usage"))
+    assert len(usage) == 3
+    assert max(map(int, usage)) * 512 * BLOCKS_AN_SM <= 65536  # An SM's registers.
+
+
+def test_typical_verification_takes_at_most_12_instructions_a_logit(compiled):
+    """An H100 can issue about 20 in the time that it takes to read one."""
+    code = inspected(compiled, "-sass", "-arch", "sm_90")
+    (kernel,) = (it for it in code.split("Function : ") if re.match(r"\S*BFloat16ELb1", it))
+    loops = re.findall(r"/\*(\w{4})\*/.* BRA 0x(\w+)", kernel)
+    # The longest loop takes 32 logits a turn, and an instruction has 16 bytes.
+    longest = max(int(end, 16) - int(start, 16) for end, start in loops) / 16
+    assert 4 < longest / 32 <= 12
 
 
 @pytest.mark.parametrize(

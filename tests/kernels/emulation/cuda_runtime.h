@@ -19,7 +19,6 @@
 #define __host__
 #define __launch_bounds__(...)
 #define __shared__ static
-#define __expf(x) std::exp(float(x))
 
 struct dim3 {
   unsigned x;
