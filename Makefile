@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 export VLLM_HOST_IP := 127.0.0.1
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo drafter test lint setup
+.PHONY: demo drafter gpu-check test lint setup
 
 demo: drafter
 	@$(BIN)/python examples/demo.py --parallel-drafter $(DRAFTER)
@@ -39,6 +39,11 @@ endif
 
 test-%: setup
 	$(BIN)/pytest $(PATHS_$*)
+
+# It installs nothing, since a GPU's machine may have no network.
+RESULTS ?= build/gpu-check.txt
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py --results $(RESULTS)
 
 lint: setup
 	$(BIN)/ruff check .

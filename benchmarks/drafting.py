@@ -54,6 +54,9 @@ class DraftTimer:
         proposer.propose = timed
         return taken
 
+    def stop_timing_drafts(self) -> None:
+        del self.model_runner.speculator.propose
+
 
 def as_pard(drafter: str, folder: Path) -> str:
     source = drafter

@@ -18,4 +18,4 @@ jobs:
       - run: make test
         env:
           VOLLEY_BACKEND: cuda
-      - run: .venv/bin/python benchmarks/gpu.py
+      - run: make gpu-check

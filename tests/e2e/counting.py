@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests import heads
 from tests.models import TINY
 
 K = 8
@@ -41,6 +42,63 @@ def speaker():
     return train(
         model, lambda text, _: (model(text[:, :-1]).logits[:, 1:], text[:, 2:]), 120
     ).eval()
+
+
+def sequential(folder, target):
+    target.save_pretrained(folder)
+    return str(folder)
+
+
+def pard(folder, target=None):
+    model = llama(num_hidden_layers=8, pard_token=heads.MASK, spd_type="pard")
+
+    def logits_and_labels(text, known):
+        masked = F.pad(text[:, :known], (0, K - 1), value=heads.MASK)
+        return model(masked).logits[:, -K:], text[:, known : known + K]
+
+    train(model, logits_and_labels, 400).save_pretrained(folder)
+    return str(folder)
+
+
+def with_projection(pard_folder):
+    """Makes PARD-2 of it. The projection is untrained, and so is kept small."""
+    return heads.Pard2(layers=[-1], bias=False, scale=0.002).add_to(pard_folder)
+
+
+def p_eagle(folder, target):
+    head = heads.PEagle(num_layers=4)
+
+    def logits_and_labels(text, known):
+        return head(target, text[:, :known], K)[:, -K:], text[:, known : known + K]
+
+    train(head, logits_and_labels, 500)
+    return heads.save(folder, *head.checkpoint())
+
+
+def mlp(folder, target):
+    head = heads.Mlp(n_predict=K)
+
+    def logits_and_labels(text, known):
+        with torch.no_grad():
+            state, logits = target.model(text[:, : known - 1])[0][:, -1], []
+        for index in range(K):
+            state, row = head.stage(index, state, text[:, known - 1 + index])
+            logits.append(row)
+        return torch.stack(logits, 1), text[:, known : known + K]
+
+    train(head, logits_and_labels, 300)
+    return heads.save(folder, *head.checkpoint())
+
+
+# Each takes a folder and the trained target, and returns the path of a drafter that it has trained.
+DRAFTERS = {
+    "sequential": sequential,
+    "pard": pard,
+    "pard2": lambda folder, target: with_projection(pard(folder)),
+    "p_eagle": p_eagle,
+    "mlp": mlp,
+    "n_gram": lambda folder, target: None,
+}
 
 
 def prompts_and_answers():

@@ -3,14 +3,11 @@
 import shutil
 
 import pytest
-import torch
-import torch.nn.functional as F
 from transformers import AutoTokenizer
 
-from tests import heads
-from tests.e2e import oracle, scripted
-from tests.e2e.counting import K, llama, prompts_and_answers, speaker, train
-from tests.e2e.drafting import PARD, watch
+from tests.e2e import counting, oracle, scripted
+from tests.e2e.counting import K, prompts_and_answers, speaker
+from tests.e2e.drafting import watch
 from tests.e2e.engines import (
     acceptance,
     accepted_by_position,
@@ -45,48 +42,23 @@ def trained_target(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pard(tmp_path_factory):
-    model, folder = llama(num_hidden_layers=8, **PARD), tmp_path_factory.mktemp("pard")
-
-    def logits_and_labels(text, known):
-        masked = F.pad(text[:, :known], (0, K - 1), value=heads.MASK)
-        return model(masked).logits[:, -K:], text[:, known : known + K]
-
-    train(model, logits_and_labels, 400).save_pretrained(folder)
-    return str(folder)
+    return counting.pard(tmp_path_factory.mktemp("pard"))
 
 
 @pytest.fixture(scope="module")
 def p_eagle(trained_target, tmp_path_factory):
-    head = heads.PEagle(num_layers=4)
-
-    def logits_and_labels(text, known):
-        return head(trained_target[0], text[:, :known], K)[:, -K:], text[:, known : known + K]
-
-    train(head, logits_and_labels, 500)
-    return heads.save(tmp_path_factory.mktemp("p_eagle"), *head.checkpoint())
+    return counting.p_eagle(tmp_path_factory.mktemp("p_eagle"), trained_target[0])
 
 
 @pytest.fixture(scope="module")
 def mlp(trained_target, tmp_path_factory):
-    head = heads.Mlp(n_predict=K)
-
-    def logits_and_labels(text, known):
-        with torch.no_grad():
-            state, logits = trained_target[0].model(text[:, : known - 1])[0][:, -1], []
-        for index in range(K):
-            state, row = head.stage(index, state, text[:, known - 1 + index])
-            logits.append(row)
-        return torch.stack(logits, 1), text[:, known : known + K]
-
-    train(head, logits_and_labels, 300)
-    return heads.save(tmp_path_factory.mktemp("mlp"), *head.checkpoint())
+    return counting.mlp(tmp_path_factory.mktemp("mlp"), trained_target[0])
 
 
 @pytest.fixture(scope="module")
 def pard2(pard, tmp_path_factory):
-    """Its projection is untrained, and so is kept small."""
-    folder = shutil.copytree(pard, tmp_path_factory.mktemp("pard2"), dirs_exist_ok=True)
-    return heads.Pard2(layers=[-1], bias=False, scale=0.002).add_to(folder)
+    copy = shutil.copytree(pard, tmp_path_factory.mktemp("pard2"), dirs_exist_ok=True)
+    return counting.with_projection(copy)
 
 
 @pytest.fixture(scope="module")
