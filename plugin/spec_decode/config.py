@@ -30,7 +30,8 @@ from .spec import DraftSpec
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
-DEFAULT_NUM_DRAFTS = 5
+# A parallel drafter makes any number in one pass, so the planner may go higher where that pays.
+DEFAULT_NUM_DRAFTS, PARALLEL_CEILING = 5, 8
 PROPOSER = f"{__package__}.proposer.ModelProposer"
 OPTIONS = frozenset({"speculator_options"})
 
@@ -135,7 +136,16 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
         if spec.num_speculative_tokens is None:
-            spec.num_speculative_tokens = _format(spec).max_drafts or DEFAULT_NUM_DRAFTS
+            found = _format(spec)
+            is_ceiling = found.needs.parallel and Options.of(spec).adaptive
+            default = PARALLEL_CEILING if is_ceiling else DEFAULT_NUM_DRAFTS
+            spec.num_speculative_tokens = found.max_drafts or default
+
+    @property
+    def prefer_dense_token_history(self) -> bool:
+        """Copying repeats reads the text in every step, which must not cross the host's bus."""
+        found = DraftSpec.of(self.spec_config)
+        return found.needs.parallel and found.options.copies_repeats
 
     @property
     def draft_context_len(self) -> int | None:

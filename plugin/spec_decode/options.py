@@ -7,8 +7,11 @@ import json
 from typing import Annotated, Any, Literal
 
 import pydantic
+from vllm import envs
 from vllm.exceptions import VLLMValidationError
+from vllm.logger import init_logger
 
+from ..runtime import logger
 from . import traits
 
 POSTERIOR = ("posterior_threshold", "posterior_alpha")
@@ -48,9 +51,19 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
         if conflict and options.adaptive and "adaptive" in given:
             raise ValueError(f'"adaptive" cannot be true with {conflict}. Remove one of them.')
         # Under the other rules, a seed's text would depend on the clock.
-        if conflict or (options.acceptance != "exact" and "adaptive" not in given):
-            return options.model_copy(update={"adaptive": False})
-        return options
+        is_fixed = conflict or (options.acceptance != "exact" and "adaptive" not in given)
+        if envs.VLLM_BATCH_INVARIANT and options.adaptive and not is_fixed:
+            init_logger(logger.name).warning_once(
+                "K is fixed, because VLLM_BATCH_INVARIANT is set and an adaptive K follows the "
+                'clock. Set "adaptive": false in speculator_options, or unset the variable.'
+            )
+            is_fixed = True
+        return options.model_copy(update={"adaptive": False}) if is_fixed else options
+
+    @property
+    def copies_repeats(self) -> bool:
+        """Under the other rules, what is drafted decides the text."""
+        return self.copy_repeats and self.acceptance == "exact"
 
 
 def _choices(device: traits.DeviceTraits) -> dict[str, tuple[Any, ...]]:

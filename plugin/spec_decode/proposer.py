@@ -1,5 +1,6 @@
 """The speculator that vLLM sees, in each worker. It builds a step's context for the drafter."""
 
+import copy
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneAR
 from vllm.v1.worker.gpu.states import RequestState
 
 from .. import runtime
-from . import ranks, startup, traits, weights
+from . import graph_sizes, ranks, startup, traits, weights
 from .drafters.base import Drafter, Parts
 from .planning.values import DraftPlan
 from .sampling import DraftSampler
@@ -77,13 +78,14 @@ class Proposer(BaseSpeculator):
         all_drafts, indices = self.draft_tokens[: input_batch.num_reqs], input_batch.idx_mapping
         if self.plan.skips or (dummy_run and self._only_lends_experts(is_profile)):
             return all_drafts
+        next_tokens = last_sampled[indices, 0]
+        if input_batch.has_prefill:
+            next_tokens = torch.where(num_sampled > 0, next_tokens, next_prefill_tokens[0, indices])
         context = DraftContext(
             plan=self.plan,
             batch=input_batch,
             requests=self.requests,
-            next_tokens=torch.where(
-                num_sampled > 0, last_sampled[indices, 0], next_prefill_tokens[0, indices]
-            ),
+            next_tokens=next_tokens,
             num_sampled=num_sampled,
             num_rejected=num_rejected,
             hidden_states=last_hidden_states,
@@ -138,6 +140,23 @@ class ModelProposer(Proposer, StandaloneARSpeculator):
         super().load_model(target_model)
         self.drafter = self._make_drafter(self.sampler)
 
+    @property
+    def attn_vllm_config(self) -> VllmConfig:
+        """Attention backends size their graphs' buffers for the target. A drafter has more rows."""
+        config = copy.copy(super().attn_vllm_config)
+        if config.compilation_config.cudagraph_mode:
+            compilation = config.compilation_config = copy.copy(config.compilation_config)
+            compilation.max_cudagraph_capture_size = max(
+                compilation.max_cudagraph_capture_size, graph_sizes.max_draft_rows(config)
+            )
+            # FlashInfer also stops at this many requests of the target's length.
+            config.scheduler_config = copy.copy(config.scheduler_config)
+            config.scheduler_config.max_num_seqs *= 2
+        return config
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        self.sampler.expect_new_request()
+
     def set_attn(
         self, model_state: Any, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any
     ) -> None:
@@ -145,9 +164,10 @@ class ModelProposer(Proposer, StandaloneARSpeculator):
         startup.announce_limits(self.vllm_config, kv_cache_config, self.draft_attn_layer_names)
 
     def _begin_sampling(self, context: DraftContext, temperature: Tensor, seeds: Tensor) -> None:
-        self.sampler.begin(
-            None if context.is_dummy else context.batch.idx_mapping, temperature, seeds
-        )
+        if context.is_dummy:
+            self.sampler.clear()
+        else:
+            self.sampler.begin(context.batch.idx_mapping_np, temperature, seeds)
 
     def _agree(self, drafts: Tensor, req_indices: Tensor) -> None:
         """Copies of a drafter may round differently, and the target's shards need one input."""

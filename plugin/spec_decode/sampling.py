@@ -1,14 +1,17 @@
 """Turns a drafter's logits into drafts, in the way that suits the acceptance rule."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
 # Beyond any real logit, and finite at the lowest temperature.
 LIMIT = 1e4
+NO_REQUESTS = np.zeros(0, int)
 
 
 class DraftSampler:
@@ -27,6 +30,7 @@ class DraftSampler:
         self.req_indices = torch.full((max_num_reqs,), -1, device=device)
         self.temperature = torch.zeros(max_num_reqs, dtype=torch.float32, device=device)
         self.seeds = torch.zeros_like(self.req_indices)
+        self.host_indices, self.has_settings = NO_REQUESTS, False
         self.draft_logits = None
         if rule == "rejection":  # With one more row, for index -1.
             shape = max_num_reqs + 1, vllm_config.num_speculative_tokens, self.vocab_size
@@ -34,14 +38,30 @@ class DraftSampler:
                 *shape, dtype=target.head_dtype, fill=0, device=device
             )
 
-    def begin(self, req_indices: Tensor | None, temperature: Tensor, seeds: Tensor) -> None:
-        """Takes a step's requests. The other two are indexed by request index."""
-        self.req_indices.fill_(-1)
-        if req_indices is not None:
-            self.req_indices[: len(req_indices)] = req_indices
-        if self.rule != "typical":
-            self.temperature.copy_(temperature)
-        self.seeds.copy_(seeds)
+    def expect_new_request(self) -> None:
+        self.has_settings = False
+
+    def clear(self) -> None:
+        """Makes every row a spare one."""
+        self._set_indices(NO_REQUESTS)
+
+    def begin(self, req_indices: np.ndarray, temperature: Tensor, seeds: Tensor) -> None:
+        """Takes a step's requests. The other two are indexed by request index.
+
+        From one decoding step to the next, there is mostly nothing to copy.
+        """
+        self._set_indices(req_indices)
+        if not self.has_settings:
+            if self.rule != "typical":
+                self.temperature.copy_(temperature)
+            self.seeds.copy_(seeds)
+            self.has_settings = True
+
+    def _set_indices(self, indices: np.ndarray) -> None:
+        if not np.array_equal(indices, self.host_indices):
+            self.host_indices, padded = indices, np.full(len(self.req_indices), -1)
+            padded[: len(indices)] = indices
+            async_tensor_h2d(padded, out=self.req_indices)
 
     def sample(self, logits: Tensor, positions: Tensor, first: Tensor | int) -> Tensor:
         """Returns the drafts from number `first` on, which the target will sample at `positions`.

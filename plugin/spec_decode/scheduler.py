@@ -11,7 +11,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from ..runtime import logger
-from . import in_use, spec, traits, transport
+from . import graph_sizes, in_use, spec, traits, transport
 from .drafters.base import Needs
 from .options import switched_off
 from .planning import values
@@ -57,7 +57,7 @@ class Scheduler(scheduler.Scheduler):
             shares_blocks=self.cache_config.enable_prefix_caching or self.connector is not None,
             context_len=getattr(settings.speculator_config, "draft_context_len", None),
             queues_work=not traits.of_platform().is_synchronous,
-            has_graphs=bool(config.compilation_config.cudagraph_mode),
+            graph_rows=max((n * rows for n, rows in graph_sizes.of_target(config)), default=0),
         )
         group_ids = list(groups)
 
@@ -77,7 +77,7 @@ class Scheduler(scheduler.Scheduler):
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         if scheduler_output.num_scheduled_tokens:
             plan = self.planner.plan(self._describe(scheduler_output))
-            self.draft_lengths.update(plan.lengths)
+            self.draft_lengths.update(plan.lengths, **dict.fromkeys(plan.padded, plan.num_drafts))
             scheduler_output.num_spec_tokens_to_schedule = plan.num_drafts
             transport.attach_plan(scheduler_output, plan)
         super()._update_after_schedule(scheduler_output)
@@ -139,6 +139,16 @@ class Scheduler(scheduler.Scheduler):
         self.planner.finish(request.request_id, None if is_aborted else request.num_output_tokens)
         self.draft_lengths.pop(request.request_id, None)
         return super()._free_request(request, *args, **kwargs)
+
+    def make_spec_decoding_stats(
+        self, spec_decoding_stats: Any, num_draft_tokens: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A request whose rows were blank had no drafts, and is not counted."""
+        if not num_draft_tokens:
+            return spec_decoding_stats
+        return super().make_spec_decoding_stats(
+            spec_decoding_stats, num_draft_tokens, *args, **kwargs
+        )
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         if (stats := super().make_stats(*args, **kwargs)) and in_use(self.vllm_config):

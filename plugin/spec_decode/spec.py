@@ -42,5 +42,5 @@ def widths(config: VllmConfig) -> list[int]:
     if not is_adaptive(config):
         return [ceiling]
     if config.compilation_config.cudagraph_mode:
-        return sorted({0, (ceiling + 3) // 4, (ceiling + 1) // 2, ceiling})
+        return sorted({0, (ceiling + 1) // 2, ceiling} | ({(ceiling + 3) // 4} - {1}))
     return list(range(ceiling + 1))

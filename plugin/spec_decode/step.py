@@ -35,4 +35,12 @@ class DraftContext(NamedTuple):
     @property
     def num_kept(self) -> Tensor:
         """[requests]: the target rows that hold a token of the text, and not a rejected draft."""
+        if not self.batch.has_prefill:
+            return self.num_sampled
         return self.batch.query_start_loc[: self.batch.num_reqs + 1].diff() - self.num_rejected
+
+    @property
+    def target_states(self) -> list[Tensor]:
+        """The hidden states in the order of the target's layers, without a graph's spare rows."""
+        layers = *self.aux_hidden_states, self.hidden_states
+        return [states[: self.batch.num_tokens] for states in layers]

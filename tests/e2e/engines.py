@@ -75,6 +75,14 @@ def generate(llm, prompts, params):
     return llm.generate(prompts, params, use_tqdm=False)
 
 
+def generate_together(llm, prompts, params):
+    """Queues every prompt before the first step."""
+    llm.sleep(level=0)
+    llm.enqueue([{"prompt_token_ids": it} for it in prompts], params)
+    llm.wake_up()
+    return llm.wait_for_completion(use_tqdm=False)
+
+
 def tokens_of(results):
     return [list(output.token_ids) for result in results for output in result.outputs]
 

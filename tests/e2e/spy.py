@@ -79,8 +79,8 @@ class DraftSpy:
     def counted_lookups(self):
         return self.model_runner.speculator.drafter.ngram.propose.call_count
 
-    def imitate_a_gpu(self, emulated_kernels):
-        graphs.imitate_a_gpu(self.model_runner.speculator, emulated_kernels)
+    def imitate_a_gpu(self, emulated_kernels, joins_passes=True):
+        graphs.imitate_a_gpu(self.model_runner.speculator, emulated_kernels, joins_passes)
 
     def rehearse_start_up(self):
         """The dummy runs that a GPU worker makes, and the CPU worker has no use for."""
@@ -88,23 +88,30 @@ class DraftSpy:
         self.model_runner._dummy_run(20)
         warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
 
-    def count_replays_and_forbid_syncs(self):
-        proposer, self.replays = self.model_runner.speculator, []
+    def count_work_and_forbid_syncs(self):
+        proposer, self.work = self.model_runner.speculator, []
         on_sync = torch.cuda.set_sync_debug_mode if self.device.type == "cuda" else lambda _: None
 
         def watched(batch, *args, **kwargs):
-            with counted(CudaGraphManager, "run_fullgraph") as replay:
+            with graphs.counting_work(proposer) as counts:
                 on_sync("error")
                 drafts = type(proposer).propose(proposer, batch, *args, **kwargs)
                 on_sync("default")
-            if kwargs["num_speculative_tokens"] and not batch.has_prefill:
-                self.replays.append(replay.call_count)
+            step = {
+                "k": kwargs["num_speculative_tokens"],
+                "rows": batch.num_scheduled_tokens.tolist(),
+                "has_prompt": batch.has_prefill,
+                "catches_up": bool(proposer.plan.catch_up),
+            }
+            self.work.append(dict.fromkeys(("full", "piecewise", "updates"), 0) | counts | step)
             return drafts
 
         proposer.propose = watched
 
-    def replays_in_decoding_steps(self):
-        return self.replays
+    def counted_work(self):
+        """For each step, what `graphs.counting_work` counts, and the step's K and target rows."""
+        self.stop_watching()
+        return self.work
 
     def spoil_drafter(self, fault):
         """Until it is called again."""

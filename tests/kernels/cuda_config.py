@@ -2,35 +2,18 @@
 
 import contextlib
 import dataclasses
+import os
 import sys
 from pathlib import Path
 from unittest import mock
 
+from tests.kernels.stub_gpu import configure  # isort: skip
+
 import torch
 import vllm.platforms
-from vllm.platforms.interface import DeviceCapability
 
-vllm.platforms.builtin_platform_plugins["cuda"] = lambda: "vllm.platforms.cuda.CudaPlatform"
-
-from vllm.platforms import cuda  # noqa: E402
-
-for name, answer in {
-    "get_device_capability": DeviceCapability(9, 0),
-    "get_device_name": "NVIDIA H100",
-    "get_device_total_memory": 80 << 30,
-    "device_count": 8,
-    "num_compute_units": 132,
-}.items():
-    setattr(cuda.CudaPlatform, name, classmethod(lambda *_, answer=answer, **__: answer))
-
-from vllm import EngineArgs  # noqa: E402
-
-from tests.e2e.drafting import KINDS  # noqa: E402
-from tests.models import make_tiny  # noqa: E402
-
-
-def configure(target, **arguments):
-    return EngineArgs(target, skip_tokenizer_init=True, **arguments).create_engine_config()
+from tests.e2e.drafting import KINDS
+from tests.models import make_tiny
 
 
 def describe(config):
@@ -64,6 +47,7 @@ def main(folder):
     assert type(platform).__module__ == "vllm_volley.backends.cuda.platform"
     assert platform.is_cuda()
     from vllm_volley.spec_decode import options
+    from vllm_volley.spec_decode.spec import widths
 
     for kind, make in KINDS.items():
         spec = {"method": "volley", "model": make(folder / kind, target).path}
@@ -78,6 +62,11 @@ def main(folder):
         chosen = options.Options.of(config.speculative_config)
         assert (chosen.acceptance, chosen.adaptive) == ("exact", True)
         assert chosen.draft_weights == "original"
+
+    for given in ({}, {"adaptive": True}):
+        spec = {"method": "volley", "model": target, "speculator_options": given}
+        with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
+            assert widths(configure(target, speculative_config=spec)) == [5]
 
     from vllm_volley.backends.cuda.worker import CudaWorker
 

@@ -70,7 +70,7 @@ class Engine:
     def __init__(self, name, seed, **setup):
         self.device = device = DEVICES[name]
         queues = device.is_accelerator
-        setup = Setup(device.widths, queues_work=queues, has_graphs=queues)._replace(**setup)
+        setup = Setup(device.widths, queues_work=queues, graph_rows=queues << 20)._replace(**setup)
         self.planner = Planner(setup, DraftKV([], None))
         self.rng, self.ids = np.random.default_rng(seed), map(str, itertools.count())
         self.running, self.in_flight, self.queued_drafting = {}, deque(), 0.0

@@ -75,7 +75,9 @@ class AscendPlatform(BasePlatform):
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        return graph_budget.request_counts(max_requests)
+        from ...spec_decode.graph_sizes import request_counts
+
+        return request_counts(max_requests)
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

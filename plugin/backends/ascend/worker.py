@@ -50,17 +50,6 @@ class AscendWorker(BaseWorker, SavingWorker):
             return ExactLengthsRunner(self.vllm_config, self.device)
         return super()._make_model_runner()
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
-        """Graphs are planned here, within a limit that vLLM sized for the target's rows.
-
-        A parallel draft pass has nearly twice as many. vLLM checks its own value again later.
-        """
-        compilation = self.compilation_config
-        limit = compilation.max_cudagraph_capture_size
-        compilation.max_cudagraph_capture_size = self.scheduler_config.max_num_batched_tokens
-        super().initialize_from_config(kv_cache_config)
-        compilation.max_cudagraph_capture_size = limit
-
     def warm_up(self) -> None:
         warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
         if self.model_runner.needs_cudagraph_capture():

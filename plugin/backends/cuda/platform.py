@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from vllm.platforms import cuda
@@ -11,8 +12,12 @@ from .. import engine
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.config.compilation import CUDAGraphCaptureDefaults
 
 WORKER = f"{__package__}.worker.CudaWorker"
+# The target's full graphs for each size of batch, on average. It keeps them within three times
+# those of an engine that does not speculate, which has nearly as many sizes.
+GRAPHS_A_SIZE = 2.75
 
 
 class CudaPlatform(cuda.CudaPlatform):
@@ -36,6 +41,30 @@ class CudaPlatform(cuda.CudaPlatform):
             parallel.worker_cls = WORKER
             engine.install_scheduler(vllm_config)
         super().check_and_update_config(vllm_config)
+
+    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
+        """vLLM would pool the sizes of every K, and capture each K at all of them."""
+        # Imported late: they need vLLM's platform, whose own import brings in this file.
+        from ...spec_decode import graph_sizes, spec
+
+        defaults = super().get_cudagraph_capture_defaults(vllm_config)
+        if not spec.is_adaptive(vllm_config):
+            return defaults
+        requests = defaults.max_decode_requests or defaults.legacy_max_tokens
+        requests = min(requests, vllm_config.scheduler_config.max_num_seqs)
+        sizes = self.get_decode_cudagraph_capture_grid(requests)
+        rows = graph_sizes.rows_within(
+            int(GRAPHS_A_SIZE * len(sizes)),
+            sizes,
+            graph_sizes.query_lens(vllm_config),
+            defaults.max_decode_tokens or defaults.legacy_max_tokens,
+        )
+        return dataclasses.replace(
+            defaults,
+            max_prefill_tokens=defaults.max_prefill_tokens or defaults.legacy_max_tokens,
+            max_decode_requests=requests,
+            max_decode_tokens=rows,
+        )
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

@@ -19,30 +19,42 @@ if TYPE_CHECKING:
     from vllm.config import CUDAGraphMode
 
     from ..step import DraftContext
+    from .passes import Pass
 
 
 class Attending(Drafter):
+    # The width of the target's hidden states that it takes, side by side.
+    states_width = 0
+
     def __init__(self, parts: Parts) -> None:
         from .passes import Passes
 
         super().__init__(parts)
         self.speculator, self.model = parts.speculator, parts.speculator.model
-        self.passes = Passes(parts, self.model_inputs)
+        self.passes = Passes(parts, self)
 
-    def model_inputs(self, tokens: Tensor, features: Tensor | None) -> dict[str, Any]:
+    def run_pass(self, ready: Pass) -> Tensor | None:
+        """What a full graph holds. It fills `passes.drafts`, and may return their logits."""
+        raise NotImplementedError
+
+    def model_inputs(self, tokens: Tensor) -> dict[str, Any]:
+        """The model's arguments, other than its positions."""
         return {"input_ids": tokens}
 
     def prefill(self, context: DraftContext) -> None:
         if context.plan.catch_up:
             for missed in rows.catch_up_passes(context, self.speculator.max_num_tokens):
-                self.passes.run(self.passes.lay_out(missed, 0))
+                self.passes.run(missed, 0)
 
     def first_rows(self, context: DraftContext, k: int) -> rows.Rows:
-        extra, limit = self.needs.extra_rows(k), self.speculator.max_model_len
+        batch, speculator = context.batch, self.speculator
+        # The scheduler leaves room for the extra rows. A dummy run that pads a graph does not.
+        room = (speculator.max_num_tokens - batch.num_tokens) // batch.num_reqs
+        extra, limit = min(self.needs.extra_rows(k), room), speculator.max_model_len
         return rows.first_pass(context, extra, limit, exact=self.traits.is_synchronous)
 
     def profile(self, context: DraftContext, k: int) -> None:
-        self.passes.profile(len(context.batch.input_ids), context.batch.num_reqs)
+        self.passes.profile(context.batch.num_reqs, k if self.needs.parallel else 1)
 
     def plan_graphs(self, mode: CUDAGraphMode) -> None:
         self.passes.plan_graphs(mode)

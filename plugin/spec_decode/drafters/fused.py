@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from .base import Needs, Parts
-from .parallel import Parallel
+from .parallel import ParallelWithFeatures
 
 if TYPE_CHECKING:
     from vllm.config import CUDAGraphMode
 
     from ..step import DraftContext
-    from .passes import Layout
+    from .graphs import Shape
 
 
-class FusedParallel(Parallel):
+class FusedParallel(ParallelWithFeatures):
     needs = Needs(parallel=True, target_features=True)
 
     def __init__(self, parts: Parts) -> None:
@@ -36,6 +36,7 @@ class FusedParallel(Parallel):
 
         weights = checkpoint.projection(self.speculator.draft_model_config)
         outputs, inputs = weights["weight"].shape
+        self.states_width = inputs
         like = {"dtype": self.speculator.dtype, "device": self.speculator.device}
         self.from_zeros = weights.get("bias", torch.zeros(outputs)).to(**like)
         # As a part of the model, it is packed or quantized with the other matrices.
@@ -52,40 +53,37 @@ class FusedParallel(Parallel):
         num_blocks = self.speculator.kv_cache_config.num_blocks
         self.last_in_block = self.from_zeros.new_zeros(num_blocks + 1, len(self.from_zeros))
 
-    def model_inputs(self, tokens: Tensor, features: Tensor | None) -> dict[str, Any]:
-        return {"input_ids": None, "inputs_embeds": self.model.embed_input_ids(tokens) + features}
+    def states(self, context: DraftContext) -> list[Tensor]:
+        by_layer = dict(zip(self.returned_layers, context.target_states, strict=True))
+        return [by_layer[layer] for layer in self.layers]
 
-    def profile(self, context: DraftContext, k: int) -> None:
-        self._project(context)
-        super().profile(context, k)
+    def project(self, states: Tensor) -> Tensor:
+        return self.model.target_proj(states)
 
-    def features(self, context: DraftContext, layout: Layout) -> Tensor:
-        rows, projected = layout.rows, self._project(context)
-        ends = self.speculator.input_buffers.query_start_loc[1 : len(layout.starts)]
-        indices = torch.arange(len(layout.positions), dtype=ends.dtype, device=ends.device)
-        request = torch.searchsorted(ends, indices, right=True)
-        offsets = layout.positions - rows.first_positions[request]
-        num_kept = rows.num_kept[request]
+    def place(self, projected: Tensor, shape: Shape) -> Tensor:
+        positions, sources = self.passes.positions[: shape.num_tokens], self.passes.sources(shape)
+        bounds = self.speculator.input_buffers.query_start_loc[: shape.num_reqs + 1]
+        indices = torch.arange(len(positions), dtype=bounds.dtype, device=bounds.device)
+        request = torch.searchsorted(bounds[1:], indices, right=True).clamp(max=shape.num_reqs - 1)
+        is_first, is_kept = indices == bounds[request], sources >= 0
 
         group, size = next(iter(self.passes.block_sizes().items()))
         table = self.speculator.block_tables.input_block_tables[group]
-        before = rows.first_positions[:, None] - 1
+        before = positions[bounds[:-1].clamp(max=len(positions) - 1), None] - 1
         previous = table[: len(before)].gather(1, before.clamp(min=0) // size)[:, 0].long()
         from_own_block = self.last_in_block[previous]
-        ends_block = (layout.positions + 1) % size == 0
-        is_last = (offsets < num_kept) & (ends_block | (offsets == num_kept - 1))
-        blocks = torch.where(is_last, table[request, layout.positions // size], -1).long()
-        self.last_in_block[blocks] = projected[layout.source_rows]
+        is_last = is_kept & (((positions + 1) % size == 0) | (is_first | ~is_kept).roll(-1))
+        blocks = torch.where(is_last, table[request, positions // size], -1).long()
+        self.last_in_block[blocks] = projected[sources]
         # A full block may have been computed in this very step, by a request with the same prefix.
         carried = torch.where(
             (before + 1) % size == 0, self.last_in_block[previous], from_own_block
         )
         carried = torch.where(before < 0, self.from_zeros, carried)
 
-        sources = rows.source_starts[request] + torch.minimum(offsets, num_kept) - 1
-        return torch.where(offsets[:, None] == 0, carried[request], projected[sources])
+        last_kept_before = sources.cummax(0).values.roll(1)
+        return torch.where(is_first[:, None], carried[request], projected[last_kept_before])
 
-    def _project(self, context: DraftContext) -> Tensor:
-        states = [*context.aux_hidden_states, context.hidden_states]
-        by_layer = dict(zip(self.returned_layers, states, strict=True))
-        return self.model.target_proj(torch.cat([by_layer[it] for it in self.layers], dim=-1))
+    def model_inputs(self, tokens: Tensor) -> dict[str, Any]:
+        inputs = self.features[: len(tokens)].add_(self.model.embed_input_ids(tokens))
+        return {"input_ids": None, "inputs_embeds": inputs}

@@ -13,7 +13,8 @@ from .base import Needs, Parts
 
 if TYPE_CHECKING:
     from ..step import DraftContext
-    from .passes import Layout
+    from .graphs import Shape
+    from .passes import Pass
 
 # A repeat of this many tokens predicts the later drafts better than a mask does.
 SHORTEST_REPEAT = 3
@@ -25,31 +26,69 @@ class Parallel(Attending):
     needs = Needs(parallel=True)
 
     def draft(self, context: DraftContext, k: int) -> Tensor:
-        # Its graphs draft up to the ceiling, and spare rows cost less than leaving the graph.
-        count = self.passes.drafts_a_pass if k and self.passes.graphs.needs_capture() else k
-        layout = self.passes.lay_out(self.first_rows(context, count), count)
-        drafts, _ = self.passes.run(layout, features=self.features(context, layout))
-        return self._follow_repeats(context, drafts[:, :k])
+        passes, count = self.passes, self._num_to_draft(context, k)
+        passes.run(self.first_rows(context, count), count, self.states(context))
+        return passes.drafts[: context.batch.num_reqs, :k]
 
-    def features(self, context: DraftContext, layout: Layout) -> Tensor | None:
-        """[rows, hidden size]: what the model takes beside each row's token."""
-        return None
+    def _num_to_draft(self, context: DraftContext, k: int) -> int:
+        """A change of K has no full graph, and spare drafts cost less than going without one."""
+        graphs, ceiling = self.passes.graphs, self.speculator.num_speculative_steps
+        for count in (k, ceiling) if k and graphs.full else ():
+            num_rows = context.batch.num_scheduled_tokens + self.needs.extra_rows(count)
+            if graphs.find_full(num_rows, count):
+                return count
+        return k
 
-    def _follow_repeats(self, context: DraftContext, drafts: Tensor) -> Tensor:
+    def states(self, context: DraftContext) -> list[Tensor]:
+        """The target's hidden states that it takes."""
+        return []
+
+    def run_pass(self, ready: Pass) -> None:
+        drafts, _ = self.passes.draft(ready, ready.shape.num_drafts)
+        if self.options.copies_repeats and drafts.shape[1] > 1:
+            self._follow_repeats(drafts, ready.max_seq_len)
+        self.passes.drafts[: len(drafts), : drafts.shape[1]] = drafts
+
+    def _follow_repeats(self, drafts: Tensor, max_seq_len: int) -> None:
         """A mask cannot see the drafts before it, so it copies poorly, and the text does better.
 
         The first draft has no mask before it. It is kept, and helps to find the passage.
         """
-        # Under the other rules, what is drafted decides the text.
-        may_copy = self.options.copy_repeats and self.options.acceptance == "exact"
-        if may_copy and drafts.shape[1] > 1 and not context.is_dummy:
-            text = torch.cat([repeats.recent_text(context), drafts[:, :1]], 1)
-            copied, length = repeats.continuation(text, drafts.shape[1] - 1)
-            drafts[:, 1:] = torch.where(length >= SHORTEST_REPEAT, copied, drafts[:, 1:])
-        return drafts
+        req_indices = self.passes.sampler.req_indices[: len(drafts)]
+        text = repeats.recent_text(self.speculator.requests, req_indices, max_seq_len)
+        text = torch.cat([text, drafts[:, :1]], 1)
+        copied, length = repeats.continuation(text, drafts.shape[1] - 1)
+        drafts[:, 1:] = torch.where(length >= SHORTEST_REPEAT, copied, drafts[:, 1:])
 
 
-class ParallelHead(Parallel):
+class ParallelWithFeatures(Parallel):
+    """Each row takes features, which are made from the target's hidden states."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        size = self.speculator.max_num_tokens, self.speculator.hidden_size
+        self.features = self.passes.positions.new_zeros(size, dtype=self.speculator.dtype)
+
+    def project(self, states: Tensor) -> Tensor:
+        """[target rows, hidden size]"""
+        raise NotImplementedError
+
+    def place(self, projected: Tensor, shape: Shape) -> Tensor:
+        """[rows, hidden size]: what each of the pass's rows takes."""
+        raise NotImplementedError
+
+    def run_pass(self, ready: Pass) -> None:
+        assert ready.states is not None
+        projected = self.project(ready.states)
+        self.features[: ready.shape.num_tokens] = self.place(projected, ready.shape)
+        super().run_pass(ready)
+
+    def profile(self, context: DraftContext, k: int) -> None:
+        self.project(torch.cat(self.states(context), dim=-1))
+        super().profile(context, k)
+
+
+class ParallelHead(ParallelWithFeatures):
     """An EAGLE-3 head. A position takes the target's features there, and the token after it.
 
     A mask row takes a learned stand-in for the features.
@@ -59,20 +98,19 @@ class ParallelHead(Parallel):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
+        self.states_width = self.model.mask_hidden.shape[-1]
         with torch.no_grad():
-            self.mask_features = self.model.combine_hidden_states(self.model.mask_hidden)
+            self.mask_features = self.project(self.model.mask_hidden)
 
-    def model_inputs(self, tokens: Tensor, features: Tensor | None) -> dict[str, Any]:
-        return {"input_ids": tokens, "hidden_states": features}
+    def states(self, context: DraftContext) -> list[Tensor]:
+        return context.target_states[:-1] or context.target_states
 
-    def features(self, context: DraftContext, layout: Layout) -> Tensor:
+    def project(self, states: Tensor) -> Tensor:
+        return self.model.combine_hidden_states(states)
+
+    def place(self, projected: Tensor, shape: Shape) -> Tensor:
         # A mask's source row is -1, which picks the last.
-        return torch.cat([self._combine(context), self.mask_features])[layout.source_rows]
+        return torch.cat([projected, self.mask_features])[self.passes.sources(shape)]
 
-    def profile(self, context: DraftContext, k: int) -> None:
-        self._combine(context)
-        super().profile(context, k)
-
-    def _combine(self, context: DraftContext) -> Tensor:
-        states = context.aux_hidden_states or [context.hidden_states]
-        return self.model.combine_hidden_states(torch.cat(states, dim=-1))
+    def model_inputs(self, tokens: Tensor) -> dict[str, Any]:
+        return {"input_ids": tokens, "hidden_states": self.features[: len(tokens)]}

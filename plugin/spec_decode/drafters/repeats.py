@@ -9,19 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from ..step import DraftContext
+    from vllm.v1.worker.gpu.states import RequestState
 
 # How far back to look, and the longest match that is told apart. Both trade time for matches.
 WINDOW, LONGEST = 2048, 8
 
 
-def recent_text(context: DraftContext) -> Tensor:
+def recent_text(requests: RequestState, indices: Tensor, max_length: int) -> Tensor:
     """[requests, at most WINDOW]: each request's last tokens, padded on the left with -1."""
-    batch, requests = context.batch, context.requests
-    longest = int(batch.seq_lens_cpu_upper_bound[: batch.num_reqs].max()) + 1
-    back = torch.arange(-min(longest, WINDOW), 0, device=batch.idx_mapping.device)
-    positions = requests.total_len.gpu[batch.idx_mapping][:, None] + back
-    tokens = requests.all_token_ids.gpu[batch.idx_mapping[:, None], positions.clamp(min=0)]
+    back = torch.arange(-min(max_length, WINDOW), 0, device=indices.device)
+    positions = requests.total_len.gpu[indices][:, None] + back
+    tokens = requests.all_token_ids.gpu[indices[:, None], positions.clamp(min=0)]
     return tokens.masked_fill(positions < 0, -1).long()
 
 
@@ -34,8 +32,9 @@ def continuation(text: Tensor, count: int) -> tuple[Tensor, Tensor]:
     width = text.shape[1]
     # spans[:, i] holds the tokens that lead up to text[:, i]. The last span is the text's end.
     spans = F.pad(text, (LONGEST, 0), value=-1).unfold(1, LONGEST, 1)
-    same = (spans[:, :-1] == spans[:, -1:]) & (spans[:, -1:] >= 0)
-    lengths = same.flip(-1).int().cumprod(-1).sum(-1)
+    differs = (spans[:, :-1] != spans[:, -1:]) | (spans[:, -1:] < 0)
+    places = torch.arange(1, LONGEST + 1, dtype=torch.int32, device=text.device)
+    lengths = LONGEST - (differs * places).amax(-1)
     best = (lengths * width + torch.arange(width, device=text.device)).amax(1, keepdim=True)
     start = best % width
     following = start + torch.arange(count, device=text.device) % (width - start)

@@ -52,7 +52,7 @@ def first_pass(context: DraftContext, extra: int, max_model_len: int, *, exact: 
     return Rows(
         num_rows=num_rows + room,
         max_seq_lens=seq_lens + room,
-        first_positions=batch.positions[starts],
+        first_positions=batch.positions.index_select(0, starts),
         num_kept=num_kept,
         next_tokens=context.next_tokens,
         source_ids=batch.input_ids,

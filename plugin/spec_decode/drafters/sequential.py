@@ -6,28 +6,33 @@ from typing import TYPE_CHECKING
 
 from . import repeats, rows
 from .attending import Attending
-from .base import Needs
+from .base import Needs, Parts
 from .stopping import EarlyStop
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ..step import DraftContext
+    from .passes import Pass
 
 
 class Sequential(Attending):
     needs = Needs()
 
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        # The step's drafts so far. It is on the device, since one graph may serve every pass.
+        self.num_done = self.passes.positions.new_zeros(())
+
     def draft(self, context: DraftContext, k: int) -> Tensor:
         passes, num_reqs = self.passes, context.batch.num_reqs
         inputs, stop = self.first_rows(context, k), self._early_stop(context, k)
         drafts = context.next_tokens.new_empty(num_reqs, k)
-        tokens, logits = passes.run(passes.lay_out(inputs, min(k, 1)))
-        drafts[:, :1] = tokens
+        done, logits = self._run(inputs, min(k, 1), drafts, 0)
         if self.traits.needs_host_lengths and k > 1:  # Later passes follow on from the next token.
             spare = inputs.num_rows - 1 - inputs.num_kept.numpy(force=True)
             inputs = inputs._replace(max_seq_lens=inputs.max_seq_lens - spare.clip(min=0))
-        for done in range(1, k):
+        while done < k:
             if (
                 stop
                 and (rest := stop.rest_of_draft(drafts[:, :done], logits, k - done)) is not None
@@ -35,10 +40,29 @@ class Sequential(Attending):
                 drafts[:, done:] = rest
                 break
             positions, limit = passes.sampled_positions(num_reqs), self.speculator.max_model_len
-            inputs = rows.next_pass(inputs, tokens[:, 0], positions, limit)
-            tokens, logits = passes.run(passes.lay_out(inputs, 1), first=done)
-            drafts[:, done] = tokens[:, 0]
+            inputs = rows.next_pass(inputs, drafts[:, done - 1].contiguous(), positions, limit)
+            count = k - done if passes.graphs.find_full(inputs.num_rows, k - done) else 1
+            done, logits = self._run(inputs, count, drafts, done)
         return drafts
+
+    def _run(
+        self, inputs: rows.Rows, count: int, drafts: Tensor, done: int
+    ) -> tuple[int, Tensor | None]:
+        """Adds `count` to the `done` drafts. Returns how many there are then, and any logits."""
+        self.num_done.fill_(done)
+        logits = self.passes.run(inputs, count)
+        drafts[:, done : done + count] = self.passes.drafts[: len(drafts), :count]
+        return done + count, logits
+
+    def run_pass(self, ready: Pass) -> Tensor:
+        """Only a full graph is asked for several drafts, and it makes a pass for each."""
+        passes, count = self.passes, ready.shape.num_drafts
+        drafts = passes.drafts[: ready.shape.num_reqs, :count]
+        drafts[:, :1], logits = passes.draft(ready, min(count, 1), self.num_done)
+        for column in range(1, count):
+            passes.advance(ready, drafts[:, column - 1])
+            drafts[:, column, None], logits = passes.draft(ready, 1, self.num_done + column)
+        return logits
 
     def _early_stop(self, context: DraftContext, k: int) -> EarlyStop | None:
         """Only for a lone greedy request.
@@ -57,4 +81,7 @@ class Sequential(Attending):
             return None
         if self.passes.sampler.temperature[batch.idx_mapping_np[0]]:
             return None
-        return EarlyStop(repeats.recent_text(context) if options.copy_repeats else None)
+        if not options.copy_repeats:
+            return EarlyStop(None)
+        length = int(batch.seq_lens_cpu_upper_bound[0]) + 1
+        return EarlyStop(repeats.recent_text(context.requests, batch.idx_mapping, length))

@@ -48,14 +48,15 @@ class Chooser:
             is_small = len(batch.requests) + batch.num_joining <= SMALL_BATCH
             self.best_k = self.setup.widths[is_small]
             return lengths + self.best_k
-        everyone = forecast = self._forecast(batch, requests)
+        num_unable = len(batch.requests) - len(requests)
+        everyone = forecast = self._forecast(batch, requests, num_unable)
         best, drafting = self._best(forecast), np.arange(len(requests))
         if best != PLAIN and missing.any():
             drafting = self._repaying_prefill(forecast, best, requests, missing)
             if not len(drafting):
                 best = PLAIN
             elif len(drafting) < len(requests):
-                forecast = self._forecast(batch, [requests[index] for index in drafting])
+                forecast = self._forecast(batch, [requests[it] for it in drafting], num_unable)
                 best = self._best(forecast)
         self.best_k = self.setup.widths[best[1]]
         self.gain = float(forecast.speeds[best] / forecast.speeds[PLAIN])
@@ -71,11 +72,11 @@ class Chooser:
             lengths = self.explorer.while_plain(everyone, missing)
         return lengths
 
-    def _forecast(self, batch: Batch, requests: Sequence[Request]) -> Forecast:
+    def _forecast(self, batch: Batch, requests: Sequence[Request], num_unable: int) -> Forecast:
         chances = self.rates.chances([request.id for request in requests], batch.num_joining)
         context = sum(request.length for request in batch.requests) / len(batch.requests)
         num_reqs = len(batch.requests) + batch.num_joining
-        return Forecast(self.setup, self.costs, num_reqs, context, chances)
+        return Forecast(self.setup, self.costs, num_reqs, num_unable, context, chances)
 
     def _best(self, forecast: Forecast) -> Option:
         best = forecast.fastest(forecast.drafts)

@@ -21,23 +21,36 @@ class Forecast:
     """Each table is indexed by `Option`, and describes that option if it ran step after step."""
 
     def __init__(
-        self, setup: Setup, costs: CostModel, num_reqs: int, context: float, chances: np.ndarray
+        self,
+        setup: Setup,
+        costs: CostModel,
+        num_reqs: int,
+        num_unable: int,
+        context: float,
+        chances: np.ndarray,
     ) -> None:
-        """chances: [requests that may draft, K]. The rest of `num_reqs` have one row each."""
+        """chances: [requests that may draft, K].
+
+        The rest of `num_reqs` have one row each. But `num_unable` of them can never draft, and get
+        blank rows where that keeps the batch in a graph.
+        """
         self.costs, self.num_reqs, self.context = costs, num_reqs, context
         self.chances, self.widths = chances, np.asarray(setup.widths)
-        self.has_graphs = setup.has_graphs
+        self.graph_rows = setup.graph_rows
         is_scored = chances >= CUTOFFS[: None if len(chances) > 1 else 1, None, None]
         within = np.arange(chances.shape[1])[:, None] < self.widths
         num_scored = is_scored.sum(1) @ within
         self.tokens = num_reqs + (is_scored * chances).sum(1) @ within
         self.drafts = num_scored > 0
+        would_fit = num_reqs * (1 + self.widths) <= setup.graph_rows
+        is_padded = would_fit & (num_scored == (num_reqs - num_unable) * self.widths)
+        num_scored = np.where(is_padded, num_reqs * self.widths, num_scored)
         self.is_ragged = self.drafts & (num_scored < num_reqs * self.widths)
 
         self.num_rows = num_reqs + num_scored
         cannot_skip = setup.has_kv_cache and not setup.catches_up
         draft_rows = self.num_rows * (self.drafts | cannot_skip)
-        leaves_graph = self.is_ragged & setup.has_graphs
+        leaves_graph = self.is_ragged & would_fit
         self.seconds = costs.seconds(
             TargetWork(num_reqs, context, self.num_rows, num_scored, leaves_graph),
             DraftWork(num_reqs, context, self.widths, draft_rows),
@@ -63,7 +76,7 @@ class Forecast:
         n, context, num_scored = self.num_reqs, self.context, lengths.sum()
         is_scored = np.arange(self.chances.shape[1]) < lengths[:, None]
         tokens = n + self.chances[: len(lengths)][is_scored].sum()
-        is_ragged = self.has_graphs and num_scored < n * lengths.max()
+        is_ragged = num_scored + n < n * (1 + lengths.max()) <= self.graph_rows
         seconds = self.costs.seconds(
             TargetWork(n, context, n + num_scored, num_scored, is_ragged),
             DraftWork(n, context, lengths.max(), n, catches_up),

@@ -17,22 +17,29 @@ class Planner:
         self.chooser = Chooser(setup) if len(setup.widths) > 1 else None
         self.fixed_k = setup.widths[-1]
         self.last_observed = DraftPlan()
+        self.padded: set[str] = set()
 
     def plan(self, batch: Batch) -> DraftPlan:
         self._admit(batch)
-        lengths = self._lengths(batch)
+        blank = frozenset(it.id for it in batch.requests if it.num_scored and it.id in self.padded)
+        lengths = self._lengths(batch, blank)
         # A request with a K in the middle of its prompt gets no drafts yet, but is prefilled.
         longest = max(lengths.values()) if batch.uses_drafts else 0
         if self.chooser:
             longest = next(width for width in self.setup.widths if width >= longest)
-        plan = DraftPlan(longest, lengths, skips=self._skips(batch, lengths))
+        padded = self._pad(batch, lengths, longest)
+        plan = DraftPlan(longest, lengths, padded, blank, self._skips(batch, lengths))
         if self.setup.catches_up:
             plan = self._with_draft_prefill(batch, plan)
         return plan._replace(work=self._work(batch, plan))
 
     def observe(self, record: StepRecord) -> None:
         # Under async scheduling a request can end while one more step of it is in flight.
-        verdicts = {name: it for name, it in record.verdicts.items() if name in self.tally.reasons}
+        verdicts = {
+            name: verdict
+            for name, verdict in record.verdicts.items()
+            if name in self.tally.reasons and name not in record.plan.blank
+        }
         self.tally.observe(verdicts.values())
         previous, self.last_observed = self.last_observed, record.plan
         if not (self.chooser and record.plan.work):
@@ -51,6 +58,7 @@ class Planner:
     def finish(self, request_id: str, answer_length: int | None) -> None:
         """answer_length: None if it was aborted, which says nothing of how long answers are."""
         self.draft_kv.forget(request_id)
+        self.padded.discard(request_id)
         self.tally.finish(request_id)
         if self.chooser:
             self.chooser.rates.forget(request_id)
@@ -80,7 +88,7 @@ class Planner:
         limit = self.setup.context_len
         return PAST_CONTEXT if limit is not None and request.length >= limit else None
 
-    def _lengths(self, batch: Batch) -> dict[str, int]:
+    def _lengths(self, batch: Batch, blank: frozenset[str]) -> dict[str, int]:
         obstacles = [self._obstacle(request) for request in batch.requests]
         able = [it for it, obstacle in zip(batch.requests, obstacles, strict=True) if not obstacle]
         lengths = dict.fromkeys((request.id for request in batch.requests), 0)
@@ -97,8 +105,20 @@ class Planner:
         for request, obstacle in zip(batch.requests, obstacles, strict=True):
             is_short = lengths[request.id] or not request.num_generated
             reason = obstacle or (TOO_SHORT if is_short else NOT_WORTHWHILE)
-            self.tally.note(request.id, None if request.num_scored else reason)
+            has_drafts = request.num_scored and request.id not in blank
+            self.tally.note(request.id, None if has_drafts else reason)
         return lengths
+
+    def _pad(self, batch: Batch, lengths: Mapping[str, int], k: int) -> frozenset[str]:
+        """The requests that cannot draft, if they alone would keep the batch out of a graph."""
+        short = []
+        if k and len(lengths) * (1 + k) <= self.setup.graph_rows:
+            short = [request for request in batch.requests if lengths[request.id] < k]
+        padded = (
+            frozenset(it.id for it in short) if all(map(self._obstacle, short)) else frozenset()
+        )
+        self.padded = self.padded.difference(lengths) | padded
+        return padded
 
     def _skips(self, batch: Batch, lengths: Mapping[str, int]) -> bool:
         setup = self.setup
@@ -135,7 +155,8 @@ class Planner:
         num_rows, scored = sum(it.num_rows for it in requests), [it.num_scored for it in requests]
         is_decoding = num_rows == num_reqs + sum(scored)
         has_graph = min(scored) == max(scored) and scored[0] in self.setup.widths
-        is_ragged = self.setup.has_graphs and is_decoding and not has_graph
+        would_fit = num_reqs * (1 + max(scored)) <= self.setup.graph_rows
+        is_ragged = would_fit and is_decoding and not has_graph
         target = TargetWork(num_reqs, context, num_rows, sum(scored), is_ragged)
         if plan.skips:
             return target, DraftWork()

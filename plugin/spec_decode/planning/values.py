@@ -20,8 +20,8 @@ class Setup(NamedTuple):
     context_len: int | None = None
     # Whether a step's output returns before its drafting has run, as on an accelerator.
     queues_work: bool = False
-    # Whether the target replays graphs, which it can only if all requests have the same K.
-    has_graphs: bool = False
+    # The most rows in one of the target's full graphs, in which all requests have the same K.
+    graph_rows: int = 0
 
 
 class Request(NamedTuple):
@@ -65,6 +65,10 @@ class DraftPlan(NamedTuple):
     # only the first `lengths[id]`.
     num_drafts: int = 0
     lengths: Mapping[str, int] = {}
+    # Requests that take no drafts, but get `num_drafts` blank rows in their next step, so that the
+    # batch keeps its full graph. And the requests whose rows in this step are such blanks.
+    padded: frozenset[str] = frozenset()
+    blank: frozenset[str] = frozenset()
     # Whether the drafter does not run at all.
     skips: bool = False
     # Requests that must first catch up, and the position from which each lacks draft KV.

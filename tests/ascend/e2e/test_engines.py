@@ -29,7 +29,13 @@ ON_NPU = {
 }
 # For each drafter, what a decoding step takes: its waits for the device, and its graph updates.
 # Under async scheduling, one wait is for the number of drafts that the last step rejected.
-STEPS = {None: (0, 1), "sequential": (2, 1 + K), "pard": (1, 2), "p-eagle": (1, 2)}
+STEPS = {
+    None: (0, 1),
+    "sequential": (2, 1 + K),
+    "pard": (1, 2),
+    "p-eagle": (1, 2),
+    "pard-2": (1, 2),
+}
 # Interleaved rotary pairs, a window in two layers of three, and heads of a size other than 128.
 WINDOWED = {"model_type": "cohere2", "logit_scale": 1.0, "hidden_size": 192, "head_dim": 96}
 WINDOWED |= {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 20}

@@ -6,13 +6,14 @@ import pytest
 from vllm import SamplingParams
 
 from tests import heads
-from tests.e2e import graphs, oracle, scripted
+from tests.e2e import block_store, graphs, oracle, scripted
 from tests.e2e.drafting import KINDS, MIXED_LAYERS, K, language_model, watch, wrong_drafts
 from tests.e2e.engines import (
     ON_CPU,
     acceptance,
     counter,
     generate,
+    generate_together,
     greedy,
     tiny_engine,
     tiny_prompts,
@@ -20,6 +21,7 @@ from tests.e2e.engines import (
     volley,
 )
 from tests.kernels import builds
+from vllm_volley.backends.limits import Limits
 from vllm_volley.spec_decode.drafters import stopping
 from vllm_volley.spec_decode.planning.choice import Chooser
 from vllm_volley.spec_decode.planning.draft_kv import DraftKV
@@ -36,14 +38,6 @@ def steer(monkeypatch, tmp_path):
 
 def adaptive(drafter, **options):
     return volley(drafter, K, adaptive=True, draft_weights="original", **options)
-
-
-def generate_together(llm, prompts, params):
-    """Queues every prompt before the first step."""
-    llm.sleep(level=0)
-    llm.enqueue([{"prompt_token_ids": it} for it in prompts], params)
-    llm.wake_up()
-    llm.wait_for_completion()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -130,23 +124,53 @@ def test_a_lone_request_copies_the_rest_of_its_draft_after_a_repeat(
     assert num_copied
 
 
-@pytest.mark.parametrize("kind", ["sequential", "pard"])
+@pytest.mark.parametrize(
+    ("kind", "joins_passes", "replays"),
+    [
+        ("sequential", True, {2: 2, K: 2}),
+        ("sequential", False, {2: 2, K: K}),
+        ("pard", True, {2: 1, K: 1}),
+        ("p-eagle", True, {2: 1, K: 1}),
+    ],
+)
 def test_every_length_replays_graphs_under_async_scheduling(
-    kind, steer, target, plain, tmp_path, monkeypatch
+    kind, joins_passes, replays, steer, target, plain, tmp_path, monkeypatch
 ):
-    graphs.allow_async_scheduling(monkeypatch)
+    graphs.schedule_as_on_a_gpu(monkeypatch)
     drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts([3, 15, 40])
     answers = tokens_of(generate(plain, prompts, greedy(50)))
-    steer(K, K, 0, 0, 0, 0, K, 2, 1, K)
+    steer(K, K, 0, 0, 0, 0, K, 2, 2, 1, 1, K, scripted.MIXED)
     with tiny_engine(target, speculative_config=adaptive(drafter.path)) as llm:
-        llm.collective_rpc("imitate_a_gpu", args=(builds.emulated_cuda(tmp_path),))
+        llm.collective_rpc("imitate_a_gpu", args=(builds.emulated_cuda(tmp_path), joins_passes))
         results, steps = watch(llm, prompts, greedy(50), answers)
         assert tokens_of(results) == answers
         assert not wrong_drafts(drafter, steps)
-        llm.collective_rpc("count_replays_and_forbid_syncs")
-        generate(llm, tiny_prompts([7, 7], seed=1), greedy(40))
-        (replays,) = llm.collective_rpc("replays_in_decoding_steps")
-    assert set(replays) == ({1} if kind == "pard" else {1, 2, K})
+        steer(K, K, 0, 0, 0, 0, K, 2, 2, K)
+        llm.collective_rpc("count_work_and_forbid_syncs")
+        generate(llm, tiny_prompts([7, 7], seed=1), greedy(60))
+        (work,) = llm.collective_rpc("counted_work")
+    decoding = [step for step in work if not step["has_prompt"]]
+    assert {(it["k"], it["full"]) for it in decoding if it["k"]} == set(replays.items())
+    # P-EAGLE keeps its cache in step at K = 0, and the others catch up afterwards.
+    keeping_up = [it for it in decoding if it["catches_up"] or (it["updates"] and not it["k"])]
+    assert {step["piecewise"] for step in keeping_up} == {1}
+
+
+@pytest.mark.parametrize("kind", ["sequential", "p-eagle"])
+def test_blocks_from_a_kv_connector_hold_draft_kv(kind, steer, target, tmp_path, monkeypatch):
+    """Only CUDA takes connectors, so this lifts the CPU's refusal."""
+    monkeypatch.setattr(Limits, "of_engine", lambda *_: iter(()))
+    drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts([40, 60])
+    settings = {"kv_transfer_config": block_store.CONFIG, "enable_prefix_caching": False}
+    with tiny_engine(target, speculative_config=adaptive(drafter.path), **settings) as llm:
+        steer(0)
+        answers = [tokens_of(generate(llm, [it], greedy(12)))[0] for it in prompts]
+        steer(K)
+        for prompt, answer in zip(prompts, answers, strict=True):
+            results, steps = watch(llm, [prompt], greedy(12))
+            assert results[0].num_cached_tokens == block_store.NUM_TOKENS
+            assert tokens_of(results) == [answer]
+            assert not wrong_drafts(drafter, steps)
 
 
 def test_a_request_without_drafts_has_its_prompt_left_out_beside_one_with_them(steer, target):

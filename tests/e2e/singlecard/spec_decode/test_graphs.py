@@ -11,6 +11,7 @@ from tests.e2e.engines import (
     acceptance,
     counter,
     generate,
+    generate_together,
     greedy,
     tiny_engine,
     tiny_prompts,
@@ -19,10 +20,13 @@ from tests.e2e.engines import (
 )
 from tests.kernels import builds
 
+# Its attention update makes a schedule, copies that to a buffer, and clears the rest of the buffer.
+FLASH_ATTENTION_LAUNCHES = 3
+
 
 @pytest.fixture(autouse=True)
 def _async_scheduling(monkeypatch):
-    graphs.allow_async_scheduling(monkeypatch)
+    graphs.schedule_as_on_a_gpu(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +43,7 @@ def use_graphs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["sequential", "pard", "p-eagle", "pard-2"])
-def test_a_decoding_step_replays_one_graph_a_pass(kind, use_graphs, target, plain, tmp_path):
+def test_graphs_give_the_right_drafts(kind, use_graphs, target, plain, tmp_path):
     drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts([3, 15, 16, 40, 240])
     # They end one by one, so that most graphs are padded.
     params = [greedy(count) for count in (50, 40, 30, 20, 16)]
@@ -58,10 +62,48 @@ def test_a_decoding_step_replays_one_graph_a_pass(kind, use_graphs, target, plai
         assert counter(llm, "spec_decode_num_drafts") == before
         assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
 
-        llm.collective_rpc("count_replays_and_forbid_syncs")
-        generate(llm, tiny_prompts([7, 7, 7], seed=1), greedy(20))
-        (replays,) = llm.collective_rpc("replays_in_decoding_steps")
-    assert set(replays) == {drafter.passes}
+
+@pytest.mark.parametrize("kind", ["sequential", "pard", "p-eagle", "pard-2"])
+def test_a_step_takes_few_replays_and_launches(kind, use_graphs, target, plain, tmp_path):
+    """With repeats copied, and in a padded graph."""
+    drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts([7, 7, 7], seed=1)
+    with tiny_engine(target, speculative_config=volley(drafter.path, K, copy_repeats=True)) as llm:
+        use_graphs(llm)
+        llm.collective_rpc("count_work_and_forbid_syncs")
+        results = generate_together(llm, prompts, [greedy(40)] * 3)
+        (work,) = llm.collective_rpc("counted_work")
+    assert tokens_of(results) == tokens_of(generate(plain, prompts, greedy(40)))
+    assert {step["piecewise"] for step in work if step["has_prompt"]} == {1}
+    decoding = [step for step in work if not step["has_prompt"] and len(step["rows"]) == 3]
+    # vLLM's draft_model also has one graph for its first pass, and one for the rest.
+    replays = 2 if kind == "sequential" else 1
+    assert {(it["full"], it["updates"], it["piecewise"]) for it in decoding} == {
+        (replays, replays, 0)
+    }
+    if kind != "sequential":
+        assert max(step["launches"] for step in decoding) + FLASH_ATTENTION_LAUNCHES <= 10
+
+
+@pytest.mark.parametrize("rule", ["exact", "rejection", "typical"])
+def test_requests_that_cannot_draft_keep_the_others_in_full_graphs(rule, use_graphs, target, plain):
+    """The target drafts for itself, so any draft that such a request kept would be accepted."""
+    spec = volley(target, K, draft_weights="original", acceptance=rule) | {"max_model_len": 64}
+    prompts = tiny_prompts([5, 5, 70, 60])
+    off = {"extra_args": {"volley": "off"}, "repetition_penalty": 1.2}
+    params = [greedy(56), greedy(40, **off), greedy(40), greedy(40)]
+    with tiny_engine(target, speculative_config=spec) as llm:
+        use_graphs(llm)
+        llm.collective_rpc("count_work_and_forbid_syncs")
+        results = generate_together(llm, prompts, params)
+        (work,) = llm.collective_rpc("counted_work")
+        # The first request has 11 steps. The last has at most 5 before it is past the context.
+        assert 11 < counter(llm, "spec_decode_num_drafts") <= 11 + 5
+        assert counter(llm, "volley_undrafted_requests") == 2
+    assert tokens_of(results) == tokens_of(generate(plain, prompts, params))
+    together = [step for step in work if not step["has_prompt"] and len(step["rows"]) == 4]
+    assert len(together) > 5
+    assert {(*step["rows"], step["full"]) for step in together} == {(1 + K,) * 4 + (2,)}
+    assert sum(len(step["rows"]) > 1 for step in work) >= 39  # A token a step for those two.
 
 
 def test_a_graphs_spare_requests_leave_the_kept_logits_alone(use_graphs, target):
