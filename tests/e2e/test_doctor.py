@@ -76,7 +76,8 @@ GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok
 def test_a_layer_that_the_engine_refuses_fails_in_the_same_words(
     role, config, what, tmp_path, capfd
 ):
-    paths = {"target": make(tmp_path / "target"), "drafter": None}
+    # A drafter with experts needs a target with some.
+    paths = {"target": make(tmp_path / "target", **DEEPSEEK), "drafter": None}
     paths[role] = make(tmp_path / "odd", **config)
     (problem,) = failures(*paths.values())
     assert problem.startswith(f"The {role} {paths[role]} cannot run.")
