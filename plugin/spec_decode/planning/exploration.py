@@ -5,7 +5,7 @@ are counted in steps, so that a debt means the same under any load.
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -23,6 +23,8 @@ PLAIN_STEPS = 2
 # A wrong decision to stop drafting is dear to undo, since the drafter falls behind. So an option
 # still runs while it looks slower by less than DOUBT / sqrt(the steps it has had under this load).
 DOUBT = 0.2
+# The speed, over plain decoding's, below which timing that again costs next to nothing.
+NEAR_TIE = 1.04
 # How many steps' time may go on catching up: to settle a doubt, and otherwise beyond the credit.
 PAUSE_IN_DOUBT, LONGEST_PAUSE = 1.5, 0.5
 
@@ -37,7 +39,8 @@ class Explorer:
         # By load, where batches within a factor of two count as one: the steps that each width has
         # had, with the same K for all and without.
         self.steps_run: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, num_widths)))
-        self.timed_plain: set[int] = set()
+        # And how often plain decoding has been timed out of turn.
+        self.times_plain: Counter[int] = Counter()
 
     def earn(self) -> None:
         self.num_steps += 1
@@ -47,6 +50,7 @@ class Explorer:
         """Returns the option to run in place of `best`, which is mostly `best` itself."""
         option = best
         self._time_a_new_load(forecast)
+        self._time_a_near_tie(forecast, best)
         if not self.plain_steps_left and self.credit > 0:
             option = _neighbour(forecast, best, next(self.moves))
             if option == PLAIN:
@@ -91,8 +95,15 @@ class Explorer:
 
     def _time_a_new_load(self, forecast: Forecast) -> None:
         """Plain decoding comes first, since one K cannot tell a request's cost from a row's."""
-        if (load := forecast.num_reqs.bit_length()) not in self.timed_plain:
-            self.timed_plain.add(load)
+        if not self.times_plain[load := forecast.num_reqs.bit_length()]:
+            self.times_plain[load], self.plain_steps_left = 1, PLAIN_STEPS
+
+    def _time_a_near_tie(self, forecast: Forecast, best: Option) -> None:
+        """One slow plain step can flatter drafting. So it is timed again, ever less often."""
+        load = forecast.num_reqs.bit_length()
+        is_due = self.steps_run[load].sum() >= 4 << self.times_plain[load]
+        if is_due and forecast.speeds[best] < NEAR_TIE * forecast.speeds[PLAIN]:
+            self.times_plain[load] += 1
             self.plain_steps_left = PLAIN_STEPS
 
     def _count(self, forecast: Forecast, option: Option) -> None:
