@@ -69,5 +69,7 @@ $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*) | $(BIN)/uv
 	@echo "Installing vLLM and building the kernels in $(VENV). The first time takes a few minutes."
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--reinstall-package vllm-volley --editable '.[host,adapt,parquet,plot,dev]'
+	@# A reference for tests. Its requirements would downgrade transformers.
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps speculators==0.9.0
 	@touch $@
 endif

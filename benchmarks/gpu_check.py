@@ -22,7 +22,8 @@ from typing import Any
 import gpu_engines as engines
 
 ROOT = Path(__file__).resolve().parents[1]
-KINDS = "sequential,pard,pard2,p_eagle,mlp,n_gram"
+KINDS = "sequential,pard,pard2,p_eagle,mlp,n_gram,suffix"
+KINDS += ",eagle,eagle3,mtp,mtp_modules,dflash,dflash2,dspark"
 # Each pair starts together, and then takes turns. Four would not fit in a GPU's memory.
 PAIRS = ("plain", "parallel"), ("draft_model", "sequential")
 ROUNDS = 3
@@ -101,8 +102,8 @@ class Check:
     def judge(self, kind: str, trained: Future[Any], run: Future[Any], how: str = "") -> None:
         self.wait(trained)
         num_wrong, acceptance = self.wait(run)
-        # An n-gram has nothing to match until the count has been round once.
-        least = 0.5 if kind == "n_gram" else 0.9
+        # There is nothing to copy until the count has been round once.
+        least = 0.5 if kind in ("n_gram", "suffix") else 0.9
         self.say(
             f"{kind}{how}: {num_wrong} wrong answers, acceptance {acceptance:.2f} (least {least})",
             is_problem=num_wrong > 0 or acceptance < least,

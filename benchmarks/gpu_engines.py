@@ -62,10 +62,8 @@ def train(kind: str, folder: Path) -> None:
     from tests.e2e import counting
 
     torch.set_num_threads(1)
-    target = counting.speaker()
-    target.save_pretrained(folder / "target")
-    drafter = counting.DRAFTERS[kind](folder / "drafter", target)
-    (folder / "spec.json").write_text(json.dumps({"method": "volley", "model": drafter}))
+    _, spec = counting.make(kind, folder)
+    (folder / "spec.json").write_text(json.dumps(spec))
 
 
 def count(folder: Path, sizes: Sizes, *, alone: bool = False) -> tuple[int, float]:

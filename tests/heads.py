@@ -26,11 +26,11 @@ def save(folder, config, weights):
     return str(folder)
 
 
-def _linear(inputs, outputs):
+def linear(inputs, outputs):
     return nn.Linear(inputs, outputs, bias=False)
 
 
-def _norm(size):
+def rms_norm(size):
     norm = nn.RMSNorm(size, eps=1e-6)
     nn.init.normal_(norm.weight, 1, 0.1)
     return norm
@@ -43,43 +43,54 @@ def _rotate(x):
     return torch.cat([turned.real, turned.imag], dim=-1)
 
 
-class _Layer(nn.Module):
+class Layer(nn.Module):
     def __init__(self, first, normed_heads):
         super().__init__()
         width, inner, size = TINY["hidden_size"], TINY["intermediate_size"], TINY["head_dim"]
         queries, keys = size * TINY["num_attention_heads"], size * TINY["num_key_value_heads"]
         inputs = 2 * width if first else width
-        self.input_layernorm, self.post_attention_layernorm = _norm(width), _norm(width)
-        self.hidden_norm = _norm(width) if first else None
+        self.input_layernorm, self.post_attention_layernorm = rms_norm(width), rms_norm(width)
+        self.hidden_norm = rms_norm(width) if first else None
         self.self_attn = nn.ModuleDict(
             {
-                "q_proj": _linear(inputs, queries),
-                "k_proj": _linear(inputs, keys),
-                "v_proj": _linear(inputs, keys),
-                "o_proj": _linear(queries, width),
-                "q_norm": _norm(size) if normed_heads else nn.Identity(),
-                "k_norm": _norm(size) if normed_heads else nn.Identity(),
+                "q_proj": linear(inputs, queries),
+                "k_proj": linear(inputs, keys),
+                "v_proj": linear(inputs, keys),
+                "o_proj": linear(queries, width),
+                "q_norm": rms_norm(size) if normed_heads else nn.Identity(),
+                "k_norm": rms_norm(size) if normed_heads else nn.Identity(),
             }
         )
         self.mlp = nn.ModuleDict(
             {
-                "gate_proj": _linear(width, inner),
-                "up_proj": _linear(width, inner),
-                "down_proj": _linear(inner, width),
+                "gate_proj": linear(width, inner),
+                "up_proj": linear(width, inner),
+                "down_proj": linear(inner, width),
             }
         )
 
-    def forward(self, x, residual):
+    def forward(self, x, residual, is_causal=True):
         attention, mlp = self.self_attn, self.mlp
         q, k, v = (
             attention[f"{name}_proj"](x).unflatten(2, (-1, TINY["head_dim"])).transpose(1, 2)
             for name in "qkv"
         )
         q, k = _rotate(attention.q_norm(q)), _rotate(attention.k_norm(k))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
         hidden = residual + attention.o_proj(mixed.transpose(1, 2).flatten(2))
         x = self.post_attention_layernorm(hidden)
         return hidden + mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x))
+
+
+def layer_config(model_type, num_layers):
+    return TINY | {
+        "model_type": model_type,
+        "num_hidden_layers": num_layers,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "attention_bias": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    }
 
 
 class PEagle(nn.Module):
@@ -93,15 +104,13 @@ class PEagle(nn.Module):
         features = width * len(self.taps)
         self.embed_tokens = nn.Embedding(TINY_VOCAB, width)
         self.mask_hidden = nn.Parameter(torch.randn(1, 1, features))
-        self.input_norm = _norm(features) if flags.get("norm_before_fc") else nn.Identity()
+        self.input_norm = rms_norm(features) if flags.get("norm_before_fc") else nn.Identity()
         self.fc_norm = nn.ModuleList(
-            _norm(width) if flags.get("fc_norm") else nn.Identity() for _ in self.taps
+            rms_norm(width) if flags.get("fc_norm") else nn.Identity() for _ in self.taps
         )
-        self.fc = _linear(features, width)
-        self.layers = nn.ModuleList(
-            _Layer(i == 0, model_type == "qwen3") for i in range(num_layers)
-        )
-        self.norm, self.lm_head = _norm(width), _linear(width, draft_vocab or TINY_VOCAB)
+        self.fc = linear(features, width)
+        self.layers = nn.ModuleList(Layer(i == 0, model_type == "qwen3") for i in range(num_layers))
+        self.norm, self.lm_head = rms_norm(width), linear(width, draft_vocab or TINY_VOCAB)
         if not flags.pop("own_head", True):
             del self.lm_head
         self.vocabulary = torch.randperm(TINY_VOCAB)[:draft_vocab].sort().values
@@ -134,14 +143,7 @@ class PEagle(nn.Module):
 
     def checkpoint(self, speculators=False):
         """Its config and weights, in the speculators library's format or in the flat one."""
-        layers = TINY | {
-            "model_type": self.model_type,
-            "num_hidden_layers": len(self.layers),
-            "hidden_act": "silu",
-            "rms_norm_eps": 1e-6,
-            "attention_bias": False,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
-        }
+        layers = layer_config(self.model_type, len(self.layers))
         config, weights = (
             {"draft_vocab_size": len(self.vocabulary), **self.flags},
             self.state_dict(),

@@ -52,6 +52,14 @@ DEEPSEEK = {
         )
     ),
 }
+# GLM-4.5: ordinary attention, and the same experts.
+GLM = {
+    "model_type": "glm4_moe",
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+}
 
 
 def make_tiny(folder, model_type="llama", noise=0.0, **config):

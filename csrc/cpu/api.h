@@ -57,6 +57,7 @@ struct Scoring {
   double scale;
   double soft_cap;  // 0 for none
   int64_t window;   // how many tokens a row sees, itself included; 0 for all
+  int64_t causal;   // if 0, it also sees the rows after it, as far as the window reaches
 };
 
 struct DecoderLayer {

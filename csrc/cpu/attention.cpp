@@ -41,8 +41,10 @@ struct Span {
   int begin, end;
 };
 
-Span visible(int position, const Scoring& scoring) {
-  return {scoring.window ? int(std::max<int64_t>(0, position + 1 - scoring.window)) : 0, position + 1};
+Span visible(int position, int seq_len, const Scoring& scoring) {
+  const int64_t reach = scoring.window ? scoring.window : seq_len;
+  const int64_t end = std::min<int64_t>(position + (scoring.causal ? 1 : reach), seq_len);
+  return {int(std::max<int64_t>(0, position + 1 - reach)), int(end)};
 }
 
 // scores[r, p] = queries[r] . key(origin + p), for positions up to `end`; junk after that.
@@ -161,9 +163,10 @@ void attend(const Rows& out, const Rows& query, const Cache& cache, const Batch&
             const Scoring& scoring, const Tile& tile, Scratch& scratch) {
   const int64_t head_size = cache.head_size, group = query.width / head_size / cache.num_heads;
   const int32_t* rows = batch.query_start_loc + tile.request;
-  const int num_cached = batch.seq_lens[tile.request] - (rows[1] - rows[0]);
+  const int seq_len = batch.seq_lens[tile.request], num_cached = seq_len - (rows[1] - rows[0]);
   Span seen[Height];
-  for (int r = 0; r < Height; ++r) seen[r] = visible(num_cached + (tile.first + r) / group, scoring);
+  for (int r = 0; r < Height; ++r)
+    seen[r] = visible(num_cached + (tile.first + r) / group, seq_len, scoring);
   const Context<T> context = {cache, batch.block_table + tile.request * batch.table_stride, tile.head};
   const Span span = {seen[0].begin, seen[Height - 1].end};
   const int origin = span.begin / kLanes * kLanes;
@@ -202,7 +205,7 @@ const char* check(const Batch& batch, const Cache& cache, const Scoring& scoring
     if (seq_len < end - begin) return "a sequence is shorter than its query";
     if (blocks > batch.table_width) return "a sequence is longer than its block table";
     const int32_t* table = batch.block_table + r * batch.table_stride;
-    const int64_t first = visible(seq_len - (end - begin), scoring).begin / cache.block_size;
+    const int64_t first = visible(seq_len - (end - begin), seq_len, scoring).begin / cache.block_size;
     for (int64_t b = first; b < blocks; ++b)
       if (table[b] < 0 || table[b] >= cache.num_blocks) return "a block is outside the cache";
   }

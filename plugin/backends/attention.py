@@ -40,6 +40,12 @@ class PagedAttention(AttentionImpl):
         """Writes the keys and values, then attends. The first four are [rows, heads, head_size]."""
         raise NotImplementedError
 
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        """Only writes them, as a DFlash head does with its context."""
+        raise NotImplementedError
+
     def forward(
         self,
         layer: Any,

@@ -47,7 +47,7 @@ class Limits:
 
     backend: ClassVar[str]
     # vLLM's own speculative methods that run on this backend.
-    host_methods: ClassVar[tuple[str, ...]] = ("draft_model", "eagle3", "ngram", "ngram_gpu")
+    host_methods: ClassVar[tuple[str, ...]] = ("draft_model", "ngram", "ngram_gpu")
     # The `model_type` of each state-space model that runs on it.
     recurrent_models: ClassVar[tuple[str, ...]] = ()
 
@@ -141,10 +141,11 @@ class Limits:
 
     def of_speculation(self, spec: SpeculativeConfig) -> Iterator[Limit]:
         method = spec.custom_method or spec.method
+        methods = "volley", "eagle", "eagle3", "mtp", "dflash", "dspark", *self.host_methods
         yield (
-            not method.startswith("volley") and method not in self.host_methods,
+            not method.startswith("volley") and method not in methods,
             f"the speculative method '{method}'",
-            f"Use one of: {', '.join(('volley', *self.host_methods))}",
+            f"Use one of: {', '.join(methods)}, suffix",
         )
         for name, default in (
             ("rejection_sample_method", "standard"),
@@ -170,10 +171,8 @@ class Limits:
             (layer.use_sparse, "sparse attention"),
             (layer.use_mla and layer.has_sliding_window, "latent attention in a window"),
             (layer.has_sink, "attention sinks"),
-            (
-                layer.attn_type != "decoder" or layer.use_non_causal or layer.use_mm_prefix,
-                "attention that is not causal",
-            ),
+            (layer.attn_type != "decoder" or layer.use_mm_prefix, "attention that is not causal"),
+            (layer.use_mla and layer.use_non_causal, "latent attention that is not causal"),
             (layer.use_rswa, "reference sliding-window attention"),
         ):
             yield in_use, what, ANOTHER_MODEL

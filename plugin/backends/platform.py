@@ -25,7 +25,7 @@ class BasePlatform(Platform):
     # PlatformEnum.CPU would make vLLM call its own CPU kernels, which its CUDA wheel lacks.
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
-    speculator_traits = engine.TRAITS
+    speculator_traits = engine.TRAITS._replace(adopts_heads=True)
 
     limits: ClassVar[Limits]
     # Classes by name, since most processes should not import them.

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from ..spec_decode import acceptance, transport
+from ..spec_decode import acceptance, heads, transport, wrapper
 from ..spec_decode.planning.values import DraftPlan
 from ..spec_decode.proposer import Proposer
 
@@ -16,6 +16,11 @@ from ..spec_decode.proposer import Proposer
 class ModelRunner(GPUModelRunner):
     rejection_sampler: Any
     plan = DraftPlan()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.speculator is not None and heads.is_adopted(self.speculative_config):
+            wrapper.wrap(self.speculator)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)

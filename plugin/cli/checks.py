@@ -189,8 +189,9 @@ def _ascend_variants(args: Namespace) -> tuple[str, list[Any]]:
         config = fit.configure(args)
         with dry_run.first_worker(config):
             models = [(dry_run.build_target(config), config.model_config)]
-            if spec := config.speculative_config:
-                models.append((dry_run.build_drafter(config), spec.draft_model_config))
+            if dry_run.has_drafter(config):
+                draft = config.speculative_config.draft_model_config
+                models.append((dry_run.build_drafter(config), draft))
     except Exception:  # `fit.check` takes the same steps, and reports the error.
         return "at common sizes, since the models could not be built", list(variants.typical())
     found = [variants.of_model(it, of.dtype, of.get_vocab_size()) for it, of in models]

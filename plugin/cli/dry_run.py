@@ -22,6 +22,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from .. import backends
 from ..backends import selection
 from ..spec_decode import formats
+from ..spec_decode.spec import COPYING
 
 # In torch's errors for an operation that cannot run without data.
 NEEDS_DATA = re.compile(r"\bmeta (tensors?|device|and)\b|(device|and) meta\b|'Meta'", re.IGNORECASE)
@@ -66,6 +67,12 @@ def first_worker(config: VllmConfig) -> Iterator[None]:
 
 def build_target(config: VllmConfig) -> nn.Module:
     return _build(config, config.model_config, prefix="")
+
+
+def has_drafter(config: VllmConfig) -> bool:
+    """Whether it has one with weights."""
+    spec = config.speculative_config
+    return spec is not None and spec.method not in COPYING
 
 
 def build_drafter(config: VllmConfig) -> nn.Module:

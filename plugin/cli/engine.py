@@ -68,7 +68,8 @@ def configure(target: str, **arguments: Any) -> Any:
     config = EngineArgs(target, **copy.deepcopy(arguments)).create_engine_config()
     if config.load_config.load_format in FROM_FILES:
         weight_files.check("target", target)
-        if drafter := arguments.get("speculative_config", {}).get("model"):
+        drafter = arguments.get("speculative_config", {}).get("model")
+        if drafter and drafter not in ("ngram", "suffix", "mtp"):
             weight_files.check("drafter", drafter)
     return config
 

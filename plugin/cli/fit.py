@@ -17,7 +17,8 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from .. import runtime
 from ..backends.cpu import memory
-from ..spec_decode import formats, weights
+from ..spec_decode import weights
+from ..spec_decode.spec import DraftSpec
 from . import dry_run
 from .doctor import Finding
 
@@ -45,7 +46,8 @@ def check(args: Namespace) -> Iterator[Finding]:
 
 def _in_a_worker(config: VllmConfig) -> Iterator[Finding]:
     target, spec = dry_run.build_target(config), config.speculative_config
-    models = [target, dry_run.build_drafter(config)] if spec else [target]
+    has_drafter = dry_run.has_drafter(config)
+    models = [target, dry_run.build_drafter(config)] if has_drafter else [target]
     current_platform.update_block_size_for_backend(config)
     layers = get_kv_cache_layer_configs(config).values()
     cache_bytes = sum(layer.max_memory_usage_bytes(config) for layer in layers)
@@ -55,10 +57,10 @@ def _in_a_worker(config: VllmConfig) -> Iterator[Finding]:
     # Safetensors files are mapped, and a copy to the meta device reads nothing.
     load = partial(get_model_loader(config.load_config).load_weights, target, config.model_config)
     yield _weights("target", config.model_config, load)
-    if spec:
-        draft = spec.draft_model_config
-        load = partial(weights.check, formats.recognise(draft.hf_config), config)
-        yield _weights("drafter", draft, load)
+    if has_drafter:
+        draft, found = spec.draft_model_config, DraftSpec.of(spec).format
+        load = partial(get_model_loader(config.load_config).load_weights, models[1], draft)
+        yield _weights("drafter", draft, partial(weights.check, found, config) if found else load)
     yield _memory(config, weight_bytes, cache_bytes)
 
 
@@ -88,10 +90,11 @@ def _describe(config: VllmConfig) -> Iterator[Finding]:
     target = config.model_config
     yield Finding("models", "target", f"{target.architecture}, {target.max_model_len} tokens")
     if spec := config.speculative_config:
-        kind = formats.recognise(spec.draft_model_config.hf_config)
-        ranks = spec.draft_parallel_config.tensor_parallel_size
-        layout = f"K up to {spec.num_speculative_tokens}, draft TP {ranks}"
-        yield Finding("models", "drafter", f"{kind.name}, {layout}; its vocabulary fits")
+        found = DraftSpec.of(spec)
+        detail = f"{found.name}, K up to {spec.num_speculative_tokens}"
+        if dry_run.has_drafter(config):
+            detail += f", draft TP {spec.draft_parallel_config.tensor_parallel_size}"
+        yield Finding("models", "drafter", detail + "; its vocabulary fits" * bool(found.format))
 
 
 def _weights(role: str, model: ModelConfig, load: Callable[[], None]) -> Finding:

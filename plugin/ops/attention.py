@@ -41,6 +41,7 @@ def paged_attention(
     scale: float,
     soft_cap: float,
     window: int,
+    causal: bool = True,
 ) -> None:
     """Attends from the last rows of each request, whose own keys are already in the cache.
 
@@ -49,6 +50,7 @@ def paged_attention(
     block_table: [requests, width] int32.
     soft_cap: scores become soft_cap * tanh(score / soft_cap); 0 for none.
     window: how many tokens a row sees, itself included; 0 for all.
+    causal: if false, a row also sees the rows after it, as far as the window reaches.
 
     A key or value that a row does not see has no effect on it, even if it is infinite or NaN.
     """
@@ -67,6 +69,8 @@ def paged_attention(
         # A row at a time, since a mask would multiply a later row's infinity by zero, giving NaN.
         for row, stop in enumerate(range(first + 1 - oldest, length + 1 - oldest), begin):
             seen = slice(max(0, stop - window) if window else 0, stop)
+            if not causal:
+                seen = slice(seen.start, stop + window - 1 if window else None)
             scores = query[row].float().view(kv_heads, -1, key.shape[-1]) @ key[:, seen].mT * scale
             if soft_cap:
                 scores = soft_cap * torch.tanh(scores / soft_cap)

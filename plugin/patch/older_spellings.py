@@ -1,4 +1,4 @@
-"""Sends the speculative configs that vLLM no longer serves to the volley method."""
+"""Sends other spellings to the volley method: those that vLLM dropped, and its own for heads."""
 
 import functools
 import re
@@ -13,7 +13,7 @@ def _serves(method: str | None, model: Any) -> bool:
     """Whether the volley method can take over a config that vLLM would otherwise serve."""
     if method is None:  # vLLM tells its own heads by their names.
         return model is not None and not re.search("eagle|dflash|dspark|mtp", model.lower())
-    return method in ("volley", "mlp_speculator", "draft_model", "ngram")
+    return method in ("volley", "mlp_speculator", "draft_model", "ngram", "suffix")
 
 
 def _take_acceptance(given: dict[str, Any]) -> dict[str, Any]:
@@ -59,27 +59,49 @@ def _was_dropped(method: str | None, parallel: bool, model: Any, revision: str |
 def _with_older_spellings(create: Any) -> Any:
     @functools.wraps(create)
     def create_speculative_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
+
+        from ..spec_decode import heads, traits
+
         given = {
             key.replace("-", "_"): value for key, value in (self.speculative_config or {}).items()
         }
         method, model = given.get("method", self.spec_method), given.get("model", self.spec_model)
         options = _take_acceptance(given)
         parallel, revision = bool(given.get("parallel_drafting")), given.get("revision")
-        if _was_dropped(method, parallel, model, revision) or (options and _serves(method, model)):
-            if options:
-                given["speculator_options"] = options | (given.get("speculator_options") or {})
+        if options or "speculator_options" in given:
+            given["speculator_options"] = options | (given.get("speculator_options") or {})
+        is_asked = given.get("speculator_options") is not None
+        adopts = is_asked or traits.of_platform().adopts_heads
+        is_suffix, head_options = method == "suffix" and adopts, None
+        if is_suffix:
+            given["model"], self.spec_model = "suffix", None
+        if (
+            _was_dropped(method, parallel, model, revision)
+            or (is_asked and _serves(method, model))
+            or is_suffix
+        ):
             if self.spec_method is None:
                 given["method"] = "volley"
             else:
                 self.spec_method = "volley"
-        elif options.get("acceptance") == "typical":
+        elif method not in registered_speculative_methods():
+            head_options = given.pop("speculator_options", None)
+
+        self.speculative_config = given or self.speculative_config
+        spec = create(self, *args, **kwargs)
+        if head_options is not None:  # These arguments may be used again.
+            self.speculative_config = given | {"speculator_options": head_options}
+        if not (adopts and spec) or spec.custom_method or heads.is_adopted(spec):
+            return spec
+        if spec.method in heads.NAMES and traits.of_platform().has_volley_engine:
+            heads.adopt(spec, head_options or {})
+        elif head_options not in (None, {}, {"acceptance": "rejection"}):
             raise ValueError(
-                f"Typical acceptance needs a drafter that Volley serves, and {method or model} is "
-                'left to vLLM. Remove "acceptance_method", or choose another drafter.'
+                f"Volley leaves {spec.method} to vLLM here, so it takes no speculator_options or "
+                "typical acceptance. Remove those, or choose another drafter."
             )
-        if self.speculative_config or given:
-            self.speculative_config = given
-        return create(self, *args, **kwargs)
+        return spec
 
     return create_speculative_config
 

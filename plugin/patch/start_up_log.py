@@ -54,6 +54,13 @@ METHOD = _drop(
     backends=ALL_BACKENDS,
     why="It warns a plugin's author that the interface may change. Volley checks vLLM's version.",
 )
+MTP = _drop(
+    "mtp",
+    "vllm.v1.worker.gpu.spec_decode.mtp.config",
+    "Enabling num_speculative_tokens > 1",
+    backends=OWN_DEVICES,
+    why="It warns that an MTP head's later drafts may be poor. The planner measures that.",
+)
 INDUCTOR = _drop(
     "inductor",
     "vllm.config.vllm",

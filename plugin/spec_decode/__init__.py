@@ -5,8 +5,9 @@ from typing import Any
 
 def in_use(vllm_config: Any) -> bool:
     """Whether the engine runs the volley method, by any spelling."""
-    method = getattr(vllm_config.speculative_config, "custom_method", None)
-    return (method or "").startswith("volley")
+    spec = vllm_config.speculative_config
+    method = getattr(spec, "custom_method", None) or ""
+    return method.startswith("volley") or hasattr(spec, "volley_options")  # See `heads.adopt`.
 
 
 def register() -> None:
@@ -22,6 +23,7 @@ def register() -> None:
         "volley_eagle": "EagleConfig",
         "volley_mlp": "MlpConfig",
         "volley_ngram": "NgramConfig",
+        "volley_suffix": "SuffixConfig",
     }.items():
         register_speculative_method(method, f"{__name__}.config.{config}")
     for kind in formats.FORMATS:

@@ -20,11 +20,12 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     get_custom_speculator_config_class,
 )
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.suffix.config import SuffixSpeculatorConfig
 
-from . import formats, ranks, vocabulary
+from . import formats, heads, ranks, vocabulary
 from .drafters.base import Needs
 from .formats.base import AUX_LAYERS
-from .options import Options
+from .options import Options, refuse_unsupported
 from .spec import DraftSpec
 
 if TYPE_CHECKING:
@@ -48,46 +49,57 @@ class VolleyConfig(SpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
-        rule = Options.of(spec).acceptance
-        for in_use, what in (
-            (spec.rejection_sample_method != "standard", "rejection_sample_method"),
-            (spec.target_model_config.enable_trace_replay, "--enable-trace-replay"),
-        ):
-            if in_use and rule != "rejection":
-                raise ValueError(
-                    f"{what} belongs to vLLM's own rule, not to {rule} acceptance. Remove it, or "
-                    'set "acceptance": "rejection" in speculator_options.'
-                )
         if spec.model is None and spec.custom_method == "mlp_speculator":
             raise ValueError('mlp_speculator needs a checkpoint. Add "model" to its config.')
-        needs = None if spec.model in (None, "ngram", "[ngram]") else _peek(spec).needs
+        is_parallel, spec.parallel_drafting = spec.parallel_drafting, None
+        found = _recognise(spec)
         # Older configs carry this flag, but it is the checkpoint that decides.
-        if spec.parallel_drafting and not (needs and needs.parallel):
+        if is_parallel and not (isinstance(found, formats.Format) and found.needs.parallel):
             raise ValueError(
                 f"parallel_drafting needs a PARD or P-EAGLE checkpoint, and {spec.model} is "
                 'neither. Set "model" to one, or remove "parallel_drafting".'
             )
-        spec.parallel_drafting = None
-        spec.custom_method = _family(needs)
+        if isinstance(found, heads.Head):
+            return heads.configure(spec, found)
+        Options.of(spec)
+        spec.custom_method = found if isinstance(found, str) else _family(found.needs)
         family = get_custom_speculator_config_class(spec.custom_method)
         spec.method = family.base_method
-        family.configure(spec)
+        return family.configure(spec)
 
 
-def _family(needs: Needs | None) -> str:
-    if needs is None:
-        return "volley_ngram"
+def _family(needs: Needs) -> str:
     if not needs.kv_cache:
         return "volley_mlp"
     return "volley_eagle" if needs.reads_ahead else "volley_model"
 
 
-def _peek(spec: SpeculativeConfig) -> formats.Format:
+def _recognise(spec: SpeculativeConfig) -> formats.Format | heads.Head | str:
+    """A checkpoint's format, one of vLLM's heads, or the family that needs no checkpoint."""
+    target = spec.target_model_config
+    if spec.model in (None, "ngram", "[ngram]", "suffix"):
+        return "volley_suffix" if spec.model == "suffix" else "volley_ngram"
+    if spec.model in ("mtp", target.model) and heads.num_mtp_modules(target):
+        return heads.Head("mtp", None)
+    if spec.model == "mtp":
+        raise ValueError(f'{target.model} has no MTP head. Set "model" to a drafter, or remove it.')
     if is_cloud_storage(spec.model):  # vLLM fetches these later, so only a model will do.
         return formats.LanguageModel(None)
-    target = spec.target_model_config
     source = spec.revision, spec.code_revision, target.config_format
-    return formats.recognise(get_config(spec.model, target.trust_remote_code, *source))
+    hf_config = get_config(spec.model, target.trust_remote_code, *source)
+    is_own = type(formats.find(hf_config)) not in (type(None), formats.LanguageModel)
+    return (not is_own and heads.find(hf_config, spec.model)) or formats.recognise(hf_config)
+
+
+class SuffixConfig(SuffixSpeculatorConfig):
+    speculator_class = f"{__package__}.proposer.Proposer"
+    supported_options = OPTIONS
+
+    @classmethod
+    def configure(cls, spec: SpeculativeConfig) -> None:
+        spec.num_speculative_tokens = spec.num_speculative_tokens or PARALLEL_CEILING
+        super().configure(spec)
+        refuse_unsupported(spec)
 
 
 class NgramConfig(NgramSpeculatorConfig):
@@ -208,16 +220,8 @@ def _adapt_head(vllm_overrides: Callable[[Any], Any], hf_config: Any) -> Any:
 
 def _refuse_unsupported(spec: SpeculativeConfig) -> None:
     draft, parallel = spec.draft_model_config, spec.target_parallel_config
-    remove = "Remove it from the speculative config"
+    refuse_unsupported(spec)
     for in_use, what, fix in (
-        (spec.draft_sample_method != "greedy", "draft_sample_method", remove),
-        (spec.enable_adaptive_verification, "enable_adaptive_verification", remove),
-        (spec.use_local_argmax_reduction, "use_local_argmax_reduction", remove),
-        (
-            parallel.enable_batch_sharded_sampling,
-            "batch-sharded sampling",
-            "Drop --enable-batch-sharded-sampling",
-        ),
         (
             draft.is_hybrid or draft.is_attention_free,
             "a drafter with recurrent state",

@@ -31,7 +31,8 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @classmethod
     def of(cls, spec: Any) -> Options:
-        given, choices = spec.speculator_options or {}, _choices(traits.of_platform())
+        given = getattr(spec, "volley_options", spec.speculator_options) or {}
+        choices = _choices(traits.of_platform())
         try:
             options = cls(**{name: values[0] for name, values in choices.items()} | given)
         except pydantic.ValidationError as error:
@@ -47,11 +48,18 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
                 f"speculator_options: '{min(stray)}' belongs to typical acceptance. "
                 'Add "acceptance": "typical", or remove it.'
             )
+        if options.acceptance != "rejection" and (setting := vllm_rule_setting(spec)):
+            raise ValueError(
+                f"{setting} belongs to vLLM's own rule, not to {options.acceptance} acceptance. "
+                'Remove it, or set "acceptance": "rejection" in speculator_options.'
+            )
         conflict = _needs_a_fixed_length(spec)
         if conflict and options.adaptive and "adaptive" in given:
             raise ValueError(f'"adaptive" cannot be true with {conflict}. Remove one of them.')
-        # Under the other rules, a seed's text would depend on the clock.
-        is_fixed = conflict or (options.acceptance != "exact" and "adaptive" not in given)
+        # Under the other rules, a seed's text would depend on the clock. And an MTP head's later
+        # modules mend their KV only for drafts that were scored, so a shorter K spoils it.
+        prefers_fixed = options.acceptance != "exact" or spec.use_multi_module_mtp()
+        is_fixed = conflict or (prefers_fixed and "adaptive" not in given)
         if envs.VLLM_BATCH_INVARIANT and options.adaptive and not is_fixed:
             init_logger(logger.name).warning_once(
                 "K is fixed, because VLLM_BATCH_INVARIANT is set and an adaptive K follows the "
@@ -84,7 +92,34 @@ def _explain(error: Any) -> str:
     return f"speculator_options has no option '{name}'. {hint}The options are: {', '.join(known)}."
 
 
+def vllm_rule_setting(spec: Any) -> str | None:
+    """A setting in use that only vLLM's own acceptance rule follows."""
+    if spec.rejection_sample_method != "standard":
+        return "rejection_sample_method"
+    return "--enable-trace-replay" if spec.target_model_config.enable_trace_replay else None
+
+
+def refuse_unsupported(spec: Any) -> None:
+    """vLLM's settings for drafting that Volley cannot follow. Its own heads can take two more."""
+    remove, is_own = "Remove it from the speculative config", spec.custom_method is not None
+    for in_use, what, fix in (
+        (is_own and spec.draft_sample_method != "greedy", "draft_sample_method", remove),
+        (is_own and spec.enable_adaptive_verification, "enable_adaptive_verification", remove),
+        (spec.use_local_argmax_reduction, "use_local_argmax_reduction", remove),
+        (
+            spec.target_parallel_config.enable_batch_sharded_sampling,
+            "batch-sharded sampling",
+            "Drop --enable-batch-sharded-sampling",
+        ),
+    ):
+        if in_use:
+            raise ValueError(f"The volley method does not support {what}. {fix}.")
+
+
 def _needs_a_fixed_length(spec: Any) -> str | None:
+    for name in ("enable_adaptive_verification", "prefill_context_kv_only"):
+        if getattr(spec, name):
+            return name
     if spec.num_speculative_tokens_per_batch_size:
         return "num_speculative_tokens_per_batch_size"
     if spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe:

@@ -41,6 +41,7 @@ class Proposer(BaseSpeculator):
             startup.announce(vllm_config, type(current_platform).__name__, "reference kernels")
 
     def _make_drafter(self, sampler: DraftSampler | None) -> Drafter:
+        assert self.spec.drafter
         return self.spec.drafter(Parts(self.spec, self.traits, self, sampler))
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
@@ -52,6 +53,7 @@ class Proposer(BaseSpeculator):
     def receive(self, plan: DraftPlan) -> None:
         """vLLM's call to `propose` has no room for the plan, so the runner hands it over first."""
         self.plan = plan
+        self.drafter.receive(plan)
 
     @torch.inference_mode()
     def propose(

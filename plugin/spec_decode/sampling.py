@@ -51,6 +51,9 @@ class DraftSampler:
         From one decoding step to the next, there is mostly nothing to copy.
         """
         self._set_indices(req_indices)
+        self.take_settings(temperature, seeds)
+
+    def take_settings(self, temperature: Tensor, seeds: Tensor) -> None:
         if not self.has_settings:
             if self.rule != "typical":
                 self.temperature.copy_(temperature)
@@ -63,22 +66,30 @@ class DraftSampler:
             padded[: len(indices)] = indices
             async_tensor_h2d(padded, out=self.req_indices)
 
-    def sample(self, logits: Tensor, positions: Tensor, first: Tensor | int) -> Tensor:
+    def sample(
+        self,
+        logits: Tensor,
+        positions: Tensor,
+        first: Tensor | int,
+        req_indices: Tensor | None = None,
+    ) -> Tensor:
         """Returns the drafts from number `first` on, which the target will sample at `positions`.
 
         positions: [requests, drafts], like the result. logits has a row for each.
+        req_indices: in place of those that `begin` took.
         """
-        logits, indices = logits[:, : self.vocab_size], self.req_indices[: len(positions), None]
+        indices = (self.req_indices if req_indices is None else req_indices)[: len(positions), None]
+        logits = logits[:, : self.vocab_size]
         if (cache := self.draft_logits) is not None:
             logits = self._distribution(logits).to(cache.values.dtype)
             columns = first + torch.arange(positions.shape[1], device=positions.device)
             cache.values[indices, columns] = logits.unflatten(0, positions.shape)
         tokens = gumbel_sample(
             logits,
-            indices.expand_as(positions).flatten(),
+            indices.expand_as(positions).flatten().contiguous(),
             self.temperature,
             self.seeds,
-            positions.flatten(),
+            positions.flatten().contiguous(),
             apply_temperature=True,
             is_drafting=self.rule != "exact",
             use_fp64=self.use_fp64,

@@ -12,6 +12,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from ..runtime import logger
 from . import graph_sizes, in_use, spec, traits, transport
+from .answers import Answers
 from .drafters.base import Needs
 from .options import switched_off
 from .planning import values
@@ -33,14 +34,17 @@ class Scheduler(scheduler.Scheduler):
         # and returns those rows among the prompt's log-probabilities.
         fixed = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
         self.dynamic_sd_lookup = self.dynamic_sd_lookup or fixed
+        self.needs = VLLM_DRAFTER
+        if in_use(self.vllm_config):
+            self.needs = spec.DraftSpec.of(self.vllm_config.speculative_config).needs
         self.planner = self._make_planner()
+        self.answers = Answers() if self.needs.earlier_answers else None
         # How many of its drafts each request may have scored, by the last plan that included it.
         self.draft_lengths: dict[str, int] = {}
         self.last_output_time = 0.0
 
     def _make_planner(self) -> Planner:
-        config, settings = self.vllm_config, self.vllm_config.speculative_config
-        needs = spec.DraftSpec.of(settings).needs if in_use(config) else VLLM_DRAFTER
+        config, settings, needs = self.vllm_config, self.vllm_config.speculative_config, self.needs
         groups = {
             index: group
             for index, group in enumerate(self.kv_cache_config.kv_cache_groups)
@@ -58,6 +62,7 @@ class Scheduler(scheduler.Scheduler):
             context_len=getattr(settings.speculator_config, "draft_context_len", None),
             queues_work=not traits.of_platform().is_synchronous,
             graph_rows=max((n * rows for n, rows in graph_sizes.of_target(config)), default=0),
+            always_drafts_all=needs.always_drafts_all,
         )
         group_ids = list(groups)
 
@@ -77,6 +82,8 @@ class Scheduler(scheduler.Scheduler):
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         if scheduler_output.num_scheduled_tokens:
             plan = self.planner.plan(self._describe(scheduler_output))
+            if self.answers:
+                plan = self.answers.add_to(plan, self.requests)
             self.draft_lengths.update(plan.lengths, **dict.fromkeys(plan.padded, plan.num_drafts))
             scheduler_output.num_spec_tokens_to_schedule = plan.num_drafts
             transport.attach_plan(scheduler_output, plan)
@@ -138,6 +145,8 @@ class Scheduler(scheduler.Scheduler):
         is_aborted = request.status == RequestStatus.FINISHED_ABORTED
         self.planner.finish(request.request_id, None if is_aborted else request.num_output_tokens)
         self.draft_lengths.pop(request.request_id, None)
+        if self.answers and not is_aborted:
+            self.answers.finish(request)
         return super()._free_request(request, *args, **kwargs)
 
     def make_spec_decoding_stats(

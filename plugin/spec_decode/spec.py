@@ -4,32 +4,44 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import formats, in_use
+from . import formats, heads, in_use
 from .drafters.base import Drafter, Needs
 from .drafters.lookup import Lookup
+from .drafters.suffix import Suffix
 from .options import Options
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
 
+COPYING: dict[str, tuple[str, type[Drafter]]] = {
+    "ngram": ("n-gram", Lookup),
+    "suffix": ("suffix", Suffix),
+}
+
 
 class DraftSpec(NamedTuple):
-    # None where there is no checkpoint, and drafts come from the request's own text.
-    format: formats.Format | None
-    drafter: type[Drafter]
+    name: str
+    needs: Needs
     options: Options
+    # None where one of vLLM's speculators drafts.
+    drafter: type[Drafter] | None = None
+    # None then too, and where drafts are copied from text.
+    format: formats.Format | None = None
 
     @classmethod
     def of(cls, config: SpeculativeConfig) -> DraftSpec:
         options = Options.of(config)
-        if config.method == "ngram":
-            return cls(None, Lookup, options)
+        if heads.is_adopted(config):
+            in_one_pass = config.speculator_config.parallel_drafting
+            whole = in_one_pass or config.use_multi_module_mtp()
+            needs = Needs(target_features=True, parallel=in_one_pass, always_drafts_all=whole)
+            return cls(heads.NAMES[config.method], needs, options)
+        if config.method in COPYING:
+            name, drafter = COPYING[config.method]
+            return cls(name, drafter.needs, options, drafter)
         found = formats.recognise(config.draft_model_config.hf_config)
-        return cls(found, found.choose_drafter(options), options)
-
-    @property
-    def needs(self) -> Needs:
-        return self.drafter.needs
+        drafter = found.choose_drafter(options)
+        return cls(found.name, drafter.needs, options, drafter, found)
 
 
 def is_adaptive(config: VllmConfig) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from vllm.logger import init_logger
 
 from ..runtime import logger
-from . import in_use
+from . import heads, in_use
 from .spec import DraftSpec
 
 if TYPE_CHECKING:
@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 def announce(config: VllmConfig, backend: str, kernels: str) -> None:
     parts = [f"{backend} backend", kernels]
     if in_use(config):
-        found, _, options = DraftSpec.of(config.speculative_config)
-        drafter = "n-gram drafter"
-        if found:
-            drafter = f"{found.name} drafter on {options.draft_weights} weights"
+        name, needs, options, *_ = DraftSpec.of(config.speculative_config)
+        has_weights = needs.kv_cache or needs.target_features
+        drafter = f"{name} drafter" + f" on {options.draft_weights} weights" * has_weights
         k = f"K {'up to' if options.adaptive else '='} {config.num_speculative_tokens}"
         parts += [drafter, k, f"{options.acceptance} acceptance"]
+        if not has_weights and heads.num_mtp_modules(config.model_config):
+            logger.info('The target has an MTP head. To draft with it, set "model" to "mtp".')
     logger.info("Volley: %s.", ", ".join(parts))
 
 
@@ -37,7 +38,7 @@ def announce_limits(config: VllmConfig, cache: KVCacheConfig, layers: Collection
         for name, layer in group.kv_cache_specs.items()
     }
     share = sum(size for name, size in sizes.items() if name in layers) / sum(sizes.values())
-    limit = config.speculative_config.speculator_config.draft_context_len
+    limit = getattr(config.speculative_config.speculator_config, "draft_context_len", None)
     reach = f"It drafts up to the full length of {length} tokens."
     if limit is not None and limit < length:
         reach = (

@@ -8,6 +8,8 @@ class DeviceTraits(NamedTuple):
 
     # Whether Volley supplies the scheduler and the model runner.
     has_volley_engine: bool = False
+    # Whether vLLM's own spellings for heads and suffix drafting run through Volley unasked.
+    adopts_heads: bool = False
     # The values of the option `draft_weights`, default first.
     draft_weights: tuple[str, ...] = ("original",)
     # Whether work runs as it is issued, so that reading a result on the host costs no wait.

@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# With no tokenizer to compare, tables that differ by up to this share are taken to differ only in
+# padding, as Qwen2.5's 151,936 and 152,064 rows do.
+MOST_PADDING = 0.002
 FIX = "Choose a drafter that was made for the target's tokenizer"
 
 
@@ -18,11 +21,12 @@ def check(target: ModelConfig, draft: ModelConfig) -> None:
     if target.skip_tokenizer_init or not any(
         file_or_path_exists(draft.model, name, draft.revision) for name in TOKENIZER_FILES
     ):
-        if draft.get_vocab_size() != target.get_vocab_size():
+        ours, theirs = target.get_vocab_size(), draft.get_vocab_size()
+        if abs(ours - theirs) > MOST_PADDING * ours:
             raise ValueError(
-                f"The drafter has {draft.get_vocab_size()} tokens and the target has "
-                f"{target.get_vocab_size()}, so it seems to use another tokenizer. {FIX}. If the "
-                "difference is only padding, give both models their tokenizer files."
+                f"The drafter has {theirs} tokens and the target has {ours}, so it seems to use "
+                f"another tokenizer. {FIX}. If the difference is only padding, give both models "
+                "their tokenizer files."
             )
         return
 

@@ -2,6 +2,7 @@ import pkgutil
 
 import pytest
 from vllm import EngineArgs
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.utils import system_utils
 
@@ -20,10 +21,11 @@ def shipped_drafter(tmp_path_factory, pytestconfig):
 @pytest.fixture(scope="session", autouse=True)
 def _worker_imported(tmp_path_factory):
     """Engines fork from this process, so each starts in a third of the time."""
-    if (
-        not current_platform.is_cuda()
-    ):  # Having looked for a GPU, torch would make engines spawn their workers.
+    if not current_platform.is_cuda():
+        # Having looked for a GPU, torch would make engines spawn their workers.
         system_utils.cuda_is_in_bad_fork = lambda: False
+        # For fear of that, vLLM also spends ten seconds on a process to inspect each model class.
+        registry._run_in_subprocess = lambda inspect: inspect()
     model = make_tiny(tmp_path_factory.mktemp("any"))
     config = EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
     current_platform.register_triton_kernel_overrides()

@@ -1,11 +1,15 @@
 """A language in which two tokens decide all that follow, and tiny models that learn it."""
 
+import copy
+import functools
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests import heads
-from tests.models import TINY
+from tests import heads, wrapped_heads
+from tests.models import GLM, TINY
 
 K = 8
 LENGTH = 48
@@ -33,15 +37,18 @@ def train(model, logits_and_labels, steps):
 
 def llama(**config):
     torch.manual_seed(0)
-    config = AutoConfig.for_model("llama", **TINY | {"initializer_range": 0.05} | config)
-    return AutoModelForCausalLM.from_config(config)
+    config = TINY | {"model_type": "llama", "initializer_range": 0.05} | config
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
 
 
-def speaker():
-    model = llama()
-    return train(
-        model, lambda text, _: (model(text[:, :-1]).logits[:, 1:], text[:, 2:]), 120
-    ).eval()
+@functools.cache
+def speaker(with_experts=False):
+    model = llama(**GLM if with_experts else {})
+    return (
+        train(model, lambda text, _: (model(text[:, :-1]).logits[:, 1:], text[:, 2:]), 120)
+        .eval()
+        .requires_grad_(False)
+    )
 
 
 def sequential(folder, target):
@@ -90,6 +97,33 @@ def mlp(folder, target):
     return heads.save(folder, *head.checkpoint())
 
 
+@functools.cache
+def _trained_head(kind):
+    target = speaker(kind.startswith("mtp"))
+    head = {
+        "eagle": wrapped_heads.Eagle,
+        "eagle3": wrapped_heads.Eagle3,
+        "mtp": lambda: wrapped_heads.Mtp(target),
+        "mtp_modules": lambda: wrapped_heads.Mtp(target, num_modules=3),
+        "dflash": lambda: wrapped_heads.DFlash(1 + K),
+    }[kind]()
+    count = K if kind == "dflash" else 3
+
+    def logits_and_labels(text, known):
+        return head(target, text[:, : known + count], count), text[:, known : known + count]
+
+    return train(head, logits_and_labels, 300 if kind == "dflash" else 100)
+
+
+def _with_synonyms(model):
+    """Each token gets another that means the same, and is said less often. Sampling then varies."""
+    model, words = copy.deepcopy(model), slice(FIRST, FIRST + PERIOD)
+    synonyms = slice(words.stop, words.stop + PERIOD)
+    model.model.embed_tokens.weight[synonyms] = model.model.embed_tokens.weight[words]
+    model.lm_head.weight[synonyms] = 0.85 * model.lm_head.weight[words]
+    return model
+
+
 # Each takes a folder and the trained target, and returns the path of a drafter that it has trained.
 DRAFTERS = {
     "sequential": sequential,
@@ -98,7 +132,27 @@ DRAFTERS = {
     "p_eagle": p_eagle,
     "mlp": mlp,
     "n_gram": lambda folder, target: None,
+    "suffix": lambda folder, target: "suffix",
 }
+HEADS = "eagle", "eagle3", "mtp", "mtp_modules", "dflash", "dflash2", "dspark"
+
+
+def make(kind, folder):
+    """Saves a target and a drafter of any kind. Returns the target, and the speculative config."""
+    target, drafter = Path(folder, "target"), Path(folder, "drafter")
+    model, spec = speaker(kind.startswith("mtp")), {"method": "volley"}
+    if kind in DRAFTERS:
+        model.save_pretrained(target)
+        return str(target), spec | {"model": DRAFTERS[kind](drafter, model)}
+    model = _with_synonyms(model)
+    model.save_pretrained(target)
+    if kind.startswith("mtp"):
+        spec["model"] = _trained_head(kind).add_to(target, model)
+    elif kind.startswith("eagle"):
+        spec["model"] = _trained_head(kind).save(drafter)
+    else:
+        spec["model"] = _trained_head("dflash").save(drafter, kind)
+    return str(target), spec | {"speculator_options": {"adaptive": True}}
 
 
 def prompts_and_answers():

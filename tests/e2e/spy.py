@@ -40,7 +40,7 @@ class DraftSpy:
             guesses = []
             for name, state, row in zip(batch.req_ids, batch.idx_mapping, drafts, strict=True):
                 # The drafts past a request's own K are never scored.
-                k = min(proposer.plan.lengths.get(name, len(row)), num_speculative_tokens)
+                k = min(self.model_runner.plan.lengths.get(name, len(row)), num_speculative_tokens)
                 if (length := int(states.total_len.gpu[state])) > states.prefill_len.gpu[state]:
                     context = states.all_token_ids.gpu[state, :length].tolist()
                     guesses.append((context, row[:k].tolist()))

@@ -4,8 +4,10 @@ import subprocess
 from contextlib import closing
 
 import psutil
+import pytest
 
 from tests.commands import STORED, VOLLEY, is_alive
+from tests.e2e import counting
 from tests.e2e.engines import SMALL, require_devices, volley
 from tests.models import ON_CPU, add_tokenizer, make_tiny
 from vllm_volley.bench import measure
@@ -66,3 +68,16 @@ def test_only_the_on_side_drafts_and_its_drafts_are_counted(tmp_path):
     assert (load["off"]["tokens_per_step"], load["on"]["tokens_per_step"]) == (1, 4)
     assert (load["acceptance"], load["same_text"]) == ([1, 1, 1], 1)
     assert load["drafts_scored"] == 4 * 3 * 3  # Rounds, steps after the first, and K.
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dflash"])
+def test_a_head_is_measured_like_any_drafter(kind, tmp_path):
+    target, spec = counting.make(kind, tmp_path)
+    spec["speculator_options"] = {"adaptive": False}
+    arguments = {name: value for name, value in SMALL.items() if name != "worker_extension_cls"}
+    prompts, _ = counting.prompts_and_answers()
+    with closing(measure.Engine(target, spec, skip_tokenizer_init=True, **arguments)) as engine:
+        load = measure.compare(engine, prompts[:2], concurrency=1, max_tokens=28)
+    assert (load["same_text"], load["off"]["tokens_per_step"]) == (1, 1)
+    assert load["on"]["tokens_per_step"] > 3
+    assert 0 < load["step_split"]["draft"] < 1

@@ -14,6 +14,7 @@ from vllm import EngineArgs
 
 from tests.e2e.drafting import KINDS
 from tests.e2e.engines import cpu_only, engine
+from tests.e2e.singlecard.spec_decode.test_heads import HEADS
 from tests.models import DEEPSEEK, add_tokenizer, make_tiny
 from vllm_volley import ops
 from vllm_volley.patch import ledger
@@ -100,6 +101,22 @@ def test_what_the_engine_runs_passes_with_nothing_left_unchecked(config, kind, t
         found = findings(target, drafter, size, size)
         assert [it for it in found if not it.ok or "not checked" in it.detail] == []
         assert found[-1].name == "memory"
+
+
+@cpu_only
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_head_passes_with_nothing_left_unchecked(kind, tmp_path):
+    make_head, config, _ = HEADS[kind]
+    target = make(tmp_path / "target", **config)
+    found = findings(target, make_head(tmp_path / "drafter", target).path)
+    assert [it for it in found if not it.ok or "not checked" in it.detail] == []
+    assert "drafter's weights" in [it.name for it in found]
+
+
+@cpu_only
+def test_a_drafter_with_no_weights_is_named(tmp_path):
+    found = {it.name: it.detail for it in findings(make(tmp_path), "suffix") if it.ok}
+    assert found["drafter"] == "suffix, K up to 8"
 
 
 @cpu_only

@@ -13,6 +13,7 @@ import torch
 import vllm.platforms
 
 from tests.e2e.drafting import KINDS
+from tests.e2e.singlecard.spec_decode.test_heads import HEADS
 from tests.models import make_tiny
 
 
@@ -62,6 +63,14 @@ def main(folder):
         chosen = options.Options.of(config.speculative_config)
         assert (chosen.acceptance, chosen.adaptive) == ("exact", True)
         assert chosen.draft_weights == "original"
+
+    for kind, method in {"eagle": "eagle", "eagle-3": "eagle3", "dflash": "dflash"}.items():
+        own = {"method": method, "model": HEADS[kind][0](folder / kind, target).path}
+        own["num_speculative_tokens"] = 3
+        for more in ({}, {"method": "volley"}, {"speculator_options": {}}):
+            config = configure(target, speculative_config=own | more)
+            assert config.speculative_config.method == method
+            assert config.parallel_config.worker_cls.endswith("CudaWorker") == bool(more), kind
 
     for given in ({}, {"adaptive": True}):
         spec = {"method": "volley", "model": target, "speculator_options": given}

@@ -99,7 +99,7 @@ def write_kv(dtype, rows, heads, head_size, block_size):
 MIXED_BATCH = ((37, 37), (20, 150), (1, 1), (1, 16), (1, 17), (0, 0), (6, 67), (9, 130))
 
 
-def paged_attention(dtype, heads, kv_heads, head_size, block_size, window, soft_cap):
+def paged_attention(dtype, heads, kv_heads, head_size, block_size, window, soft_cap, causal=True):
     rows, lengths = torch.tensor(MIXED_BATCH, dtype=torch.int32).T
     width = -(-int(lengths.max()) // block_size)
     table = torch.randperm(len(rows) * width, dtype=torch.int32).view(len(rows), width)
@@ -122,6 +122,7 @@ def paged_attention(dtype, heads, kv_heads, head_size, block_size, window, soft_
         "scale": 2 / head_size**0.5,
         "soft_cap": soft_cap,
         "window": window,
+        "causal": causal,
     }
 
 
@@ -177,6 +178,8 @@ SETTINGS = {
         (2, 2, 10, 16, 1, 0.0),
         (4, 2, 64, 16, 21, 0.0),
         (4, 2, 32, 32, 100, 3.0),
+        (9, 3, 64, 16, 0, 0.0, False),
+        (4, 2, 32, 16, 5, 0.0, False),
     ],
 }
 

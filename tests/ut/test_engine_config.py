@@ -7,9 +7,11 @@ from vllm import EngineArgs
 from vllm.config import CUDAGraphMode, KVTransferConfig
 
 from tests import heads
-from tests.models import DEEPSEEK, SMOLLM, TINY, TINY_VOCAB, add_tokenizer, make_tiny
-from vllm_volley.spec_decode import options, traits
-from vllm_volley.spec_decode.spec import is_adaptive, widths
+from tests.models import DEEPSEEK, GLM, SMOLLM, TINY, TINY_VOCAB, add_tokenizer, make_tiny
+from vllm_volley.backends.engine import TRAITS
+from vllm_volley.backends.limits import Limits
+from vllm_volley.spec_decode import in_use, options, startup, traits
+from vllm_volley.spec_decode.spec import DraftSpec, is_adaptive, widths
 
 TP2 = {"tensor_parallel_size": 2}
 NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -23,6 +25,15 @@ def changed(checkpoint, changes):
 
 def p_eagle(speculators=False, **changes):
     return changed(heads.PEagle().checkpoint(speculators), changes)
+
+
+def eagle3(**changes):
+    return p_eagle(ptd_token_id=..., eagle_aux_hidden_state_layer_ids=[0, 1, 2])[0] | changes, {}
+
+
+def dflash(architecture="DFlashDraftModel", **changes):
+    own = {"dflash_config": {"mask_token_id": 7, "target_layer_ids": [0, 1]}, "block_size": 16}
+    return heads.layer_config("qwen3", 1) | {"architectures": [architecture]} | own | changes, {}
 
 
 def mlp(**changes):
@@ -230,12 +241,6 @@ def llama_named(*architectures, **config):
 @pytest.mark.parametrize(
     ("drafter", "message"),
     [
-        (llama_named("DFlashDraftModel", draft_vocab_size=40), 'for DFlash,.*to "dflash"'),
-        (llama_named("LlamaForCausalLM", dflash_config={"mask_token_id": 1}), "for DFlash,"),
-        (llama_named("Qwen3DSparkModel", pard_token=1), 'for DSpark,.*to "dspark"'),
-        (llama_named("EagleLlamaForCausalLM"), 'for EAGLE,.*to "eagle"'),
-        (llama_named("DeepseekV3ForCausalLMNextN"), 'for MTP,.*to "mtp"'),
-        (llama_named("Gemma4AssistantForCausalLM"), "for MTP,"),
         (llama_named("MedusaModel"), "for Medusa,.*Choose another"),
         (llama_named("LlamaForCausalLM", medusa_num_heads=4), "for Medusa,"),
         (
@@ -248,6 +253,64 @@ def llama_named(*architectures, **config):
 def test_a_checkpoint_of_no_known_format_is_refused_by_name(drafter, message, configure):
     with pytest.raises(ValueError, match=message):
         configure(drafter=drafter)
+
+
+DSPARK = {"dflash_config": None, "mask_token_id": 7, "target_layer_ids": [0], "markov_rank": 8}
+
+
+@pytest.mark.parametrize(
+    ("drafter", "method", "name", "num_drafts"),
+    [
+        (llama_named("EagleLlamaForCausalLM"), "eagle", "EAGLE", 3),
+        (eagle3(), "eagle3", "EAGLE-3", 5),
+        (dflash(), "dflash", "DFlash", 15),
+        (dflash("Qwen3DSparkModel", block_size=7, **DSPARK), "dspark", "DSpark", 7),
+    ],
+)
+def test_a_head_runs_through_volley_by_either_name(drafter, method, name, num_drafts, configure):
+    for spelling in ({}, {"method": method, "num_speculative_tokens": num_drafts}):
+        config = configure(drafter=drafter, **spelling)
+        spec = config.speculative_config
+        assert (spec.method, spec.num_speculative_tokens) == (method, num_drafts)
+        assert DraftSpec.of(spec).name == name
+        assert DraftSpec.of(spec).options.acceptance == "exact"
+        assert is_adaptive(config)
+
+
+def test_a_heads_config_that_asks_for_vllms_own_rule_gets_it(configure):
+    spec = {"method": "eagle3", "num_speculative_tokens": 2, "draft_sample_method": "probabilistic"}
+    with mock.patch.object(Limits, "of_speculation", return_value=()):  # As on CUDA.
+        config = configure(drafter=eagle3(), **spec)
+    assert options.Options.of(config.speculative_config).acceptance == "rejection"
+
+
+def test_on_cuda_vllms_name_for_a_head_stays_vllms_unless_it_has_options(configure, monkeypatch):
+    monkeypatch.setattr(traits, "of_platform", lambda: TRAITS)
+    spec = {"drafter": eagle3(), "method": "eagle3", "num_speculative_tokens": 2}
+    assert not in_use(configure(**spec))
+    assert in_use(configure(**spec, speculator_options={}))
+    assert in_use(configure(**spec | {"method": "volley"}))
+
+
+def test_an_mtp_head_is_mentioned_but_drafts_only_when_asked_for(configure, tmp_path):
+    engine = {"model": make_tiny(tmp_path / "target", **GLM, num_nextn_predict_layers=1)}
+    config = configure(engine, method="volley")
+    assert DraftSpec.of(config.speculative_config).name == "n-gram"
+    with mock.patch.object(startup.logger, "info") as log:
+        startup.announce(config, "CPU", "any kernels")
+    assert 'set "model" to "mtp"' in log.call_args_list[0].args[0]
+    for spec in (
+        {"method": "volley", "model": "mtp"},
+        {"method": "mtp", "num_speculative_tokens": 1},
+    ):
+        assert DraftSpec.of(configure(engine, **spec).speculative_config).name == "MTP"
+
+
+def test_a_drafter_with_no_tokenizer_may_differ_by_padding(configure, tmp_path):
+    engine = {"model": make_tiny(tmp_path / "target", vocab_size=15206)}
+    assert in_use(configure(engine, {"vocab_size": 15194}))
+    with pytest.raises(ValueError, match="another tokenizer"):
+        configure(engine, {"vocab_size": 15100})
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "glm4_moe"])
@@ -284,7 +347,11 @@ def test_the_targets_overrides_leave_a_drafters_rotary_settings_right(configure)
         ({"drafter": {"vocab_size": 50}}, "50 tokens.*another tokenizer"),
         ({"drafter": p_eagle(ptd_token_id=TINY_VOCAB)}, "ptd_token_id is 40.*0 to 39"),
         ({"drafter": p_eagle(speculators=True, mask_token_id=None)}, "mask_token_id is None"),
-        ({"drafter": p_eagle(ptd_token_id=...)}, 'no mask token. Use "method": "eagle3"'),
+        ({"drafter": eagle3(hidden_size=96)}, "EAGLE-3 .* hidden size of 96, but .* has 72"),
+        ({"drafter": eagle3(eagle_aux_hidden_state_layer_ids=[1, 2, 9])}, "from 0 to 3"),
+        ({"drafter": dflash(block_size=None)}, "no block_size. Set num_speculative_tokens"),
+        ({"drafter": dflash(target_hidden_size=64)}, "DFlash .* hidden size of 64"),
+        ({"method": "volley", "model": "mtp"}, "has no MTP head"),
         ({"drafter": p_eagle(target_hidden_size=64)}, "hidden size of 64, but .* has 72"),
         ({"drafter": p_eagle(eagle_aux_hidden_state_layer_ids=[1, 2, 9])}, "from 0 to 3"),
         ({"drafter": mlp(emb_dim=64)}, "hidden size of 64, but .* has 72"),
@@ -308,11 +375,10 @@ def test_the_targets_overrides_leave_a_drafters_rotary_settings_right(configure)
             {"method": "ngram", "num_speculative_tokens": 3, "rejection_sample_method": "block"},
             "rejection_sample_method='block'",
         ),
-        ({"method": "suffix", "num_speculative_tokens": 3}, "method 'suffix'. Use"),
         ({"drafter": {}, "acceptance_method": "typical"}, "one of: rejection_sampler, typical_"),
         (
-            {"method": "eagle3", "acceptance_method": "typical_acceptance_sampler"},
-            "eagle3 is left to vLLM",
+            {"method": "ngram_gpu", "num_speculative_tokens": 3, **typical()},
+            "leaves ngram_gpu to vLLM",
         ),
         (
             {"drafter": {}, "acceptance_method": "rejection_sampler", **typical()},

@@ -62,6 +62,7 @@ class Batch(AllDecodes):
     seq_lens: list[int]
     block_table: Tensor
     slot_mapping: Tensor
+    causal: bool = True
 
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, window: int = 0, **more: Any
@@ -71,7 +72,9 @@ class Batch(AllDecodes):
         if window:
             # A window counts the query's own token, and `pre_tokens` only those before it.
             masking |= {"sparse_mode": BAND, "pre_tokens": window - 1, "next_tokens": 0}
-        elif len(query) == len(self.seq_lens):
+            if not self.causal:
+                masking["next_tokens"] = window - 1
+        elif not self.causal or len(query) == len(self.seq_lens):
             # One row a request sees every key, and CANN's decoding kernel takes no mask.
             masking = {"sparse_mode": UNMASKED}
         graphs.follow_lengths(self.seq_lens)
@@ -114,11 +117,13 @@ class BatchBuilder(AttentionMetadataBuilder):
         # A request that only pads a graph has no rows or length, but the graph has rows for it.
         rows = np.diff(common.query_start_loc_cpu.numpy())
         rows[rows == 0] = common.max_query_len
-        # On this backend the upper bound is exact: see `runner.py`.
-        lengths = common.seq_lens_cpu_upper_bound.numpy()[: len(rows)]
+        # On this backend the upper bound is exact: see `runner.py`. DFlash captures without one.
+        bound = common.seq_lens_cpu_upper_bound
+        lengths = rows if bound is None else bound.numpy()[: len(rows)]
         self.seq_lens[:] = np.maximum(lengths, rows).tolist()
         slots = self.slots[: len(common.slot_mapping)].copy_(to_slots(common.slot_mapping))
-        return Batch(rows.cumsum().tolist(), self.seq_lens, common.block_table_tensor, slots)
+        ends, table = rows.cumsum().tolist(), common.block_table_tensor
+        return Batch(ends, self.seq_lens, table, slots, common.causal)
 
 
 class AscendAttentionBackend(AttentionBackend):
@@ -161,3 +166,8 @@ class AscendAttention(PagedAttention):
         if self.owns_cache:
             write(key, value, [keys, values], batch.slot_mapping)
         out.copy_(batch.attend(query, keys, values, self.window, scale=self.scale))
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        write(key, value, split_cache(kv_cache, (self.head_size,) * 2), to_slots(slot_mapping))

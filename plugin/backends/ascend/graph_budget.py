@@ -17,17 +17,15 @@ STREAMS, STREAMS_A_GROUP = 1800, 40
 
 
 def planned(config: VllmConfig) -> int:
-    """The graphs of the target and the drafter together. For vLLM's own drafters it is a bound."""
-    from ...spec_decode import graph_sizes, in_use
+    """The graphs of the target and the drafter together. With one of vLLM's heads it is a bound."""
+    from ...spec_decode import graph_sizes, heads, in_use
 
     of_target = len(graph_sizes.of_target(config))
-    if in_use(config):
-        sizes = graph_sizes.of_drafter(config, joins_passes=False)
-        return of_target + sum(map(len, sizes.values()))
-    if config.speculative_config is None:
-        return of_target
-    # They have a graph for each of the target's, and one of a single row for each size.
-    return 2 * of_target + len(config.compilation_config.decode_cudagraph_capture_request_sizes)
+    if heads.is_adopted(config.speculative_config):
+        # It has a graph for each of the target's, and one of a single row for each size.
+        return 2 * of_target + len(config.get_draft_decode_cudagraph_request_sizes())
+    sizes = graph_sizes.of_drafter(config, joins_passes=False) if in_use(config) else {}
+    return of_target + sum(map(len, sizes.values()))
 
 
 def affordable(parallel: ParallelConfig) -> int:

@@ -20,6 +20,8 @@ from vllm.v1.worker.gpu.sample import gumbel, logit_bias, logprob, min_p
 from vllm.v1.worker.gpu.sample.gumbel import _DRAFT_NOISE_SALT, _log1p_neg_stable, murmur3_uniform32
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
 
+from ..host_kernels import TWINS
+
 RUNNER = "vllm.v1.worker.gpu"
 SAMPLE = f"{RUNNER}.sample"
 WORD = tl.constexpr(2**32 - 1)
@@ -343,4 +345,4 @@ REPLACEMENTS: dict[str, Any] = {
 def install() -> None:
     # At its own size, this one overflows the on-chip buffer.
     override_kernel_heuristics({f"{SAMPLE}.penalties._penalties_kernel": {"BLOCK_SIZE": 2048}})
-    register_kernels(REPLACEMENTS)
+    register_kernels(REPLACEMENTS | {name: twin for name, twin in TWINS.items() if twin.in_torch})

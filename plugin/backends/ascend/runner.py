@@ -43,7 +43,9 @@ class ExactLengthsRunner(ModelRunner):
     def update_requests(self, scheduler_output: Any) -> None:
         super().update_requests(scheduler_output)
         if self.rejections is not None:
-            self.rejections.copied.synchronize()
+            # A head that has since read its own lengths has waited for these too.
+            if getattr(self.speculator, "host_lengths", None) is None:
+                self.rejections.copied.synchronize()
             self.cached_lengths[self.rejections.req_indices] -= self.rejections.counts
             self.rejections = None
         # A new or resumed request is not among these, and the scheduler's count for it is exact.

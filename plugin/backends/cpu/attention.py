@@ -61,7 +61,11 @@ class BatchBuilder(AttentionMetadataBuilder):
     ) -> PagedBatch:
         common = common_attn_metadata
         return self.batch_class(
-            common.query_start_loc, common.seq_lens, common.block_table_tensor, common.slot_mapping
+            common.query_start_loc,
+            common.seq_lens,
+            common.block_table_tensor,
+            common.slot_mapping,
+            common.causal,
         )
 
 
@@ -78,7 +82,7 @@ class CpuAttention(PagedAttention):
         batch: PagedBatch,
     ) -> None:
         if self.owns_cache:
-            ops.write_kv(cache, key.flatten(1), value.flatten(1), batch.slot_mapping)
+            self.do_kv_cache_update(None, key, value, cache, batch.slot_mapping)
         ops.paged_attention(
             out.flatten(1),
             query.flatten(1),
@@ -89,4 +93,10 @@ class CpuAttention(PagedAttention):
             self.scale,
             self.soft_cap,
             self.window,
+            batch.causal,
         )
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        ops.write_kv(kv_cache, key.flatten(1), value.flatten(1), slot_mapping)

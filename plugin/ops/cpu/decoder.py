@@ -43,6 +43,7 @@ class PagedBatch:
     seq_lens: Tensor
     block_table: Tensor
     slot_mapping: Tensor
+    causal: bool = True
 
 
 class Decoder:
@@ -106,7 +107,7 @@ class Decoder:
             linear(layer.qkv, self.width, layer.qkv.outputs),
             arguments.rotary_table(layer.cos_sin, self.dtype, pages.head_size),
             pages,
-            library.Scoring(layer.scale, 0, layer.window),
+            library.Scoring(layer.scale, 0, layer.window, True),
             linear(layer.attention_out, query_width, self.width),
             address("mlp_norm", layer.mlp_norm, self.dtype, self.width),
             linear(layer.gate_up, self.width, 2 * inner),

@@ -39,7 +39,7 @@ class Batch(Structure):
 
 
 class Scoring(Structure):
-    _fields_ = _fields(c_double, "scale soft_cap") + _fields(c_int64, "window")
+    _fields_ = _fields(c_double, "scale soft_cap") + _fields(c_int64, "window causal")
 
 
 class DecoderLayer(Structure):

@@ -91,6 +91,7 @@ def paged_attention(
     scale: float,
     soft_cap: float,
     window: int,
+    causal: bool = True,
 ) -> None:
     count, width = query.shape
     pages = arguments.cache(cache, query.dtype)
@@ -102,7 +103,7 @@ def paged_attention(
         rows("query", query, query.dtype, count, width),
         pages,
         arguments.batch(query_start_loc, seq_lens, block_table),
-        Scoring(scale, soft_cap, window),
+        Scoring(scale, soft_cap, window, causal),
     )
 
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from vllm.config import CUDAGraphMode
 
+    from ..planning.values import DraftPlan
     from ..sampling import DraftSampler
     from ..spec import DraftSpec
     from ..step import DraftContext
@@ -24,6 +25,10 @@ class Needs(NamedTuple):
     parallel: bool = False
     # Whether each position is fed the token after its own, as in EAGLE.
     reads_ahead: bool = False
+    # Whether it makes the most drafts that it can, or none, so that a lower K saves it nothing.
+    always_drafts_all: bool = False
+    # Whether it is told the answers of the requests that have ended.
+    earlier_answers: bool = False
 
     @property
     def catches_up(self) -> bool:
@@ -52,6 +57,9 @@ class Drafter:
 
     def __init__(self, parts: Parts) -> None:
         self.options, self.traits = parts.spec.options, parts.traits
+
+    def receive(self, plan: DraftPlan) -> None:
+        """It is called in every step, even one that the drafter skips."""
 
     def prefill(self, context: DraftContext) -> None:
         """Takes in the earlier text that the plan says it has missed."""

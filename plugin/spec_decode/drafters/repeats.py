@@ -23,6 +23,12 @@ def recent_text(requests: RequestState, indices: Tensor, max_length: int) -> Ten
     return tokens.masked_fill(positions < 0, -1).long()
 
 
+def match_lengths(spans: Tensor, ends: Tensor) -> Tensor:
+    """How many of each span's last tokens equal those of `ends`. Padding matches nothing."""
+    places = torch.arange(1, spans.shape[-1] + 1, dtype=torch.int32, device=spans.device)
+    return len(places) - (((spans != ends) | (ends < 0)) * places).amax(-1)
+
+
 def continuation(text: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Finds the longest earlier match of each text's end, and the latest of several.
 
@@ -32,9 +38,7 @@ def continuation(text: Tensor, count: int) -> tuple[Tensor, Tensor]:
     width = text.shape[1]
     # spans[:, i] holds the tokens that lead up to text[:, i]. The last span is the text's end.
     spans = F.pad(text, (LONGEST, 0), value=-1).unfold(1, LONGEST, 1)
-    differs = (spans[:, :-1] != spans[:, -1:]) | (spans[:, -1:] < 0)
-    places = torch.arange(1, LONGEST + 1, dtype=torch.int32, device=text.device)
-    lengths = LONGEST - (differs * places).amax(-1)
+    lengths = match_lengths(spans[:, :-1], spans[:, -1:])
     best = (lengths * width + torch.arange(width, device=text.device)).amax(1, keepdim=True)
     start = best % width
     following = start + torch.arange(count, device=text.device) % (width - start)

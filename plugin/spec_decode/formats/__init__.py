@@ -29,14 +29,9 @@ def recognise(hf_config: Any) -> Format:
         return found
     names = ", ".join(hf_config.architectures or ["no architecture"])
     if head := head_kind(hf_config):
-        method = (
-            f'Set "method" to "{head.method}", which vLLM serves, or choose'
-            if head.method
-            else "Choose"
-        )
         raise ValueError(
-            f"The drafter ({names}) is a head for {head.name}, which the volley method does not "
-            f"serve. {method} another drafter."
+            f"The drafter ({names}) is a head for {head.name}, which neither Volley nor vLLM "
+            "serves. Choose another drafter."
         )
     raise ValueError(
         f"The drafter ({names}, model_type {hf_config.model_type!r}) has no format that Volley "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     from torch import nn
-    from vllm.config import SpeculativeConfig, VllmConfig
+    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 
     from ..drafters.base import Drafter, Needs
     from ..options import Options
@@ -109,10 +109,19 @@ class Format:
             )
         return token
 
-    def _check_hidden_size(self, made_for: int, spec: SpeculativeConfig) -> None:
-        target = spec.target_model_config
-        if made_for != target.get_hidden_size():
-            raise ValueError(
-                f"The {self.name} drafter was made for a hidden size of {made_for}, but "
-                f"{target.model} has {target.get_hidden_size()}. Choose one trained on this target."
-            )
+
+def check_hidden_size(name: str, made_for: int, target: ModelConfig) -> None:
+    if made_for != target.get_hidden_size():
+        raise ValueError(
+            f"The {name} drafter was made for a hidden size of {made_for}, but "
+            f"{target.model} has {target.get_hidden_size()}. Choose one trained on this target."
+        )
+
+
+def check_layers_read(name: str, layer_ids: Collection[int], target: ModelConfig) -> None:
+    depth = target.get_total_num_hidden_layers()
+    if len(set(layer_ids) & set(range(depth + 1))) < len(layer_ids):
+        raise ValueError(
+            f"The {name} drafter reads the target after layers {list(layer_ids)}, but these must "
+            f"differ and lie from 0 to {depth}. Choose a drafter trained on this target."
+        )

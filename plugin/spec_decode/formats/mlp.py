@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from transformers import AutoConfig, PreTrainedConfig
 
 from ..drafters.stateless import Stateless
-from .base import Format, Shapes
+from .base import Format, Shapes, check_hidden_size
 
 if TYPE_CHECKING:
     from torch import nn
@@ -57,7 +57,7 @@ class Mlp(Format):
         self.config.architectures = [ARCHITECTURE]
 
     def fit_to(self, spec: SpeculativeConfig, options: Options) -> None:
-        self._check_hidden_size(self.config.emb_dim, spec)
+        check_hidden_size(self.name, self.config.emb_dim, spec.target_model_config)
         if spec.num_speculative_tokens > self.config.n_predict:
             raise ValueError(
                 f"num_speculative_tokens is {spec.num_speculative_tokens}, but the MLP drafter has "

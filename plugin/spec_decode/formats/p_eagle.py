@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from ..drafters.parallel import ParallelHead
-from .base import AUX_LAYERS, Format, Shapes, head_kind
+from .base import AUX_LAYERS, Format, Shapes, check_hidden_size, check_layers_read, head_kind
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,12 +23,7 @@ class PEagle(Format):
 
     def __init__(self, hf_config: Any) -> None:
         super().__init__(hf_config)
-        key = next((key for key in MASK_KEYS if hasattr(hf_config, key)), None)
-        if key is None:
-            raise ValueError(
-                'The drafter is an EAGLE-3 head with no mask token. Use "method": "eagle3" without '
-                '"parallel_drafting", or, if it is P-EAGLE, add ptd_token_id to its config.json.'
-            )
+        key = next(key for key in MASK_KEYS if hasattr(hf_config, key))
         self.mask_token_id = self._mask_token(key, getattr(hf_config, key))
         self.settings = hf_config.to_dict() | (getattr(hf_config, "eagle_config", None) or {})
         self.target_size = self.settings.get("target_hidden_size") or hf_config.hidden_size
@@ -36,6 +31,8 @@ class PEagle(Format):
 
     @classmethod
     def recognises(cls, hf_config: Any) -> bool:
+        if not any(hasattr(hf_config, key) for key in MASK_KEYS):
+            return False
         if head := head_kind(hf_config):
             return head.name == "EAGLE-3"
         return hasattr(hf_config, "ptd_token_id") or hasattr(hf_config, "draft_vocab_size")
@@ -61,14 +58,10 @@ class PEagle(Format):
             self.config.update({AUX_LAYERS: layer_ids, "num_aux_hidden_states": len(layer_ids)})
 
     def fit_to(self, spec: SpeculativeConfig, options: Options) -> None:
-        self._check_hidden_size(self.target_size, spec)
+        check_hidden_size(self.name, self.target_size, spec.target_model_config)
         depth = spec.target_model_config.get_total_num_hidden_layers()
         layer_ids = self.settings.get(AUX_LAYERS) or [2, depth // 2, depth - 3]  # vLLM's default
-        if len(set(layer_ids) & set(range(depth + 1))) < len(layer_ids):
-            raise ValueError(
-                f"The P-EAGLE drafter reads the target after layers {layer_ids}, but these must "
-                f"differ and lie from 0 to {depth}. Choose a drafter trained on this target."
-            )
+        check_layers_read(self.name, layer_ids, spec.target_model_config)
 
     def weight_name(self, stored_name: str) -> str:
         return stored_name.replace("midlayer.", "layers.0.")

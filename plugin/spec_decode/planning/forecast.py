@@ -36,7 +36,7 @@ class Forecast:
         """
         self.costs, self.num_reqs, self.context = costs, num_reqs, context
         self.chances, self.widths = chances, np.asarray(setup.widths)
-        self.graph_rows = setup.graph_rows
+        self.setup = setup
         is_scored = chances >= CUTOFFS[: None if len(chances) > 1 else 1, None, None]
         within = np.arange(chances.shape[1])[:, None] < self.widths
         num_scored = is_scored.sum(1) @ within
@@ -53,7 +53,7 @@ class Forecast:
         leaves_graph = self.is_ragged & would_fit
         self.seconds = costs.seconds(
             TargetWork(num_reqs, context, self.num_rows, num_scored, leaves_graph),
-            DraftWork(num_reqs, context, self.widths, draft_rows),
+            DraftWork(num_reqs, context, setup.num_drafted(self.widths), draft_rows),
         )
         self.speeds = self.tokens / self.seconds
 
@@ -76,10 +76,10 @@ class Forecast:
         n, context, num_scored = self.num_reqs, self.context, lengths.sum()
         is_scored = np.arange(self.chances.shape[1]) < lengths[:, None]
         tokens = n + self.chances[: len(lengths)][is_scored].sum()
-        is_ragged = num_scored + n < n * (1 + lengths.max()) <= self.graph_rows
+        is_ragged = num_scored + n < n * (1 + lengths.max()) <= self.setup.graph_rows
         seconds = self.costs.seconds(
             TargetWork(n, context, n + num_scored, num_scored, is_ragged),
-            DraftWork(n, context, lengths.max(), n, catches_up),
+            DraftWork(n, context, self.setup.num_drafted(lengths.max()), n, catches_up),
         )
         return seconds / self.seconds[PLAIN] - tokens / n
 

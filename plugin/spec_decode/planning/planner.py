@@ -163,4 +163,5 @@ class Planner:
         for request in requests if plan.catch_up or plan.skipped_prompts else ():
             num_rows += request.begin - plan.catch_up.get(request.id, request.begin)
             num_rows -= (request.num_rows - 1) * (request.id in plan.skipped_prompts)
-        return target, DraftWork(num_reqs, context, plan.num_drafts, num_rows, bool(plan.catch_up))
+        num_drafts = self.setup.num_drafted(plan.num_drafts)
+        return target, DraftWork(num_reqs, context, num_drafts, num_rows, bool(plan.catch_up))

@@ -1,7 +1,7 @@
 """What the planner is told, and what it answers."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .costs import DraftWork, TargetWork
 
@@ -22,6 +22,12 @@ class Setup(NamedTuple):
     queues_work: bool = False
     # The most rows in one of the target's full graphs, in which all requests have the same K.
     graph_rows: int = 0
+    # Whether the drafter does the work of the highest K for any but 0.
+    always_drafts_all: bool = False
+
+    def num_drafted(self, k: Any) -> Any:
+        """The drafts that the drafter makes for a K, or for an array of them."""
+        return (k > 0) * self.widths[-1] if self.always_drafts_all else k
 
 
 class Request(NamedTuple):
@@ -75,6 +81,10 @@ class DraftPlan(NamedTuple):
     catch_up: Mapping[str, int] = {}
     # Requests whose prompt rows the drafter leaves out.
     skipped_prompts: frozenset[str] = frozenset()
+    # For a drafter that copies from earlier answers: each request's scope, and the scope and the
+    # tokens of each answer that has ended since the last step. The scheduler adds these.
+    scopes: Mapping[str, int] = {}
+    answers: Sequence[tuple[int, Sequence[int]]] = ()
     # The sizes that the step's time is later booked to.
     work: tuple[TargetWork, DraftWork] | None = None
 

@@ -8,7 +8,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.ascend.e2e import cpu_peer, variants
 from tests.ascend.e2e.conftest import STAND_IN, stand_in_only
-from tests.e2e import drafting, scripted
+from tests.e2e import counting, drafting, scripted, trained_heads
 from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
 from tests.e2e.multicard.cluster import cluster
 from tests.e2e.test_doctor import volley as volley_command
@@ -87,6 +87,25 @@ def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
             guesses = sum(len(guesses) for *_, guesses in steps)
             # In half precision a near tie can go either way.
             assert len(drafting.wrong_drafts(drafter, steps)) < 0.1 * guesses
+
+
+@pytest.mark.parametrize("kind", trained_heads.KINDS)
+def test_a_good_head_keeps_the_text_while_k_changes_with_one_wait_a_step(
+    kind, tmp_path, monkeypatch
+):
+    script, (target, spec) = scripted.use(monkeypatch, tmp_path), counting.make(kind, tmp_path)
+    graphs = {"decode_cudagraph_capture_request_sizes": [4]}
+    with npu_engine(target, speculative_config=spec, compilation_config=graphs) as llm:
+        script(9, 9, 0, 2, scripted.MIXED)
+        trained_heads.check_text_and_acceptance(llm, count=3, length=12)
+        if STAND_IN:
+            script(2)
+            llm.collective_rpc("count_steps")
+            generate(llm, PROMPTS[:2], greedy(5))
+            (steps,) = llm.collective_rpc("counted_steps")
+            assert max(waits for _, waits, _ in steps[1:]) == 1
+            ((captured, planned),) = llm.collective_rpc("graphs_captured_and_planned")
+            assert captured <= planned
 
 
 def test_the_default_options_give_the_cpus_answers_as_k_changes(

@@ -3,7 +3,7 @@
 import pytest
 from vllm import SamplingParams
 
-from tests.e2e import drafting, oracle, scripted
+from tests.e2e import counting, drafting, oracle, scripted, trained_heads
 from tests.e2e.engines import (
     ON_CPU,
     acceptance,
@@ -104,6 +104,14 @@ def test_each_drafter_gives_its_own_drafts_on_two_ranks(
         results, steps = drafting.watch(llm, PROMPTS, greedy(16), expected)
     assert tokens_of(results) == expected
     assert not drafting.wrong_drafts(drafter, steps)
+
+
+@pytest.mark.parametrize("kind", trained_heads.KINDS)
+def test_a_good_head_keeps_the_text_on_two_ranks_while_k_changes(kind, tmp_path, monkeypatch):
+    scripted.use(monkeypatch, tmp_path)(*scripted.VARIED)
+    target, spec = counting.make(kind, tmp_path)
+    with tiny_engine(target, tensor_parallel_size=2, speculative_config=spec) as llm:
+        trained_heads.check_text_and_acceptance(llm, count=6, length=20)
 
 
 def test_copies_of_a_drafter_that_disagree_do_not_change_the_text(pair):

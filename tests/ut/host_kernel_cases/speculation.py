@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import torch
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+from vllm.v1.worker.gpu.spec_decode.dflash import speculator as dflash
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp import speculator as mtp
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eagle
@@ -68,20 +70,7 @@ def draft_model_inputs():
 @case
 def eagle_inputs():
     s, outputs = step(), []
-    buffers = SimpleNamespace(
-        input_ids=ints(9, 20),
-        positions=ints(9, 20, dtype=torch.int64),
-        query_start_loc=ints(9, 7),
-        seq_lens=ints(9, 6),
-    )
-    batch = SimpleNamespace(
-        num_reqs=4,
-        input_ids=ints(VOCAB, 16),
-        positions=s.positions,
-        idx_mapping=s.states,
-        query_start_loc=s.query_start_loc,
-        seq_lens=s.seq_lens,
-    )
+    batch, buffers = _batch_and_buffers(s)
     last_rows, sample_positions, drafts = (
         ints(9, *shape, dtype=torch.int64) for shape in ([6], [6], [6, 3])
     )
@@ -137,4 +126,90 @@ def ngram_drafts():
                 batch, None, None, None, None, int32([3, 1, 1, 0]), None, last, None, None, None
             )
         )
+    return outputs
+
+
+def _batch_and_buffers(s):
+    batch = SimpleNamespace(
+        num_reqs=4,
+        num_tokens=16,
+        input_ids=ints(VOCAB, 16),
+        positions=s.positions,
+        idx_mapping=s.states,
+        query_start_loc=s.query_start_loc,
+        query_start_loc_np=s.query_start_loc.numpy(),
+        num_scheduled_tokens=s.query_start_loc.diff().numpy(),
+        seq_lens=s.seq_lens,
+    )
+    return batch, SimpleNamespace(
+        input_ids=ints(9, 20),
+        positions=ints(9, 20, dtype=torch.int64),
+        is_padding=ints(2, 20).bool(),
+        query_start_loc=ints(9, 7),
+        seq_lens=ints(9, 6),
+    )
+
+
+@case
+def dflash_inputs():
+    outputs, counts = [], (int32([3, 1, 1, 0]), int32([1, 0, 3, 0]))
+    # One of the first request's blocks has left a window.
+    table = ints(50, 6, 7) + 1
+    table[0, 5] = 0
+    for width, from_anchor in ((4, False), (3, True)):
+        batch, buffers = _batch_and_buffers(step())
+        written = [ints(9, size, dtype=torch.int64) for size in (20, 20, 20, 18, 18, 18)]
+        written += [torch.rand(6), ints(9, 6, dtype=torch.int64)]
+        newest = ints(VOCAB, 6, 1, dtype=torch.int64), ints(VOCAB, 1, 6)
+        settings = torch.rand(6), ints(99, 6, dtype=torch.int64)
+        sizes = 4, 8, 0, 1, 1, 7, width, 3, 6, 20, 27, from_anchor
+        dflash.prepare_dflash_inputs(
+            buffers, *written, batch, *counts, *newest, *settings, table, *sizes
+        )
+        outputs += [*written, *vars(buffers).values()]
+    return outputs
+
+
+@case
+def mtp_module_inputs():
+    s, outputs = step(), []
+    batch, buffers = _batch_and_buffers(s)
+    sampled, rejected = int32([2, 1, 1, 0]), int32([2, 0, 3, 0])
+    cached_ids, cached_hidden = ints(VOCAB, 6, 2, dtype=torch.int64), torch.randn(6, 2, 70)
+    num_cached, hidden, slots = (
+        int32([0, 1, 0, 0, 2, 1]),
+        torch.randn(20, 70),
+        ints(99, 2, 16).long(),
+    )
+    known, last_rows = ints(9, 6, 2, dtype=torch.int64), ints(9, 6, dtype=torch.int64)
+
+    def record():
+        state = cached_ids, cached_hidden, num_cached, hidden, slots, known, last_rows
+        outputs.extend(tensor.clone() for tensor in (*state, *vars(buffers).values()))
+
+    buffers.query_start_loc[:5] = s.query_start_loc
+    newest = ints(VOCAB, 6, 1, dtype=torch.int64), ints(VOCAB, 3, 6)
+    mtp.prepare_input_buffers(
+        4,
+        batch,
+        cached_ids,
+        num_cached,
+        sampled,
+        rejected,
+        *newest,
+        known,
+        buffers,
+        last_rows,
+        6,
+        3,
+    )
+    states = hidden, torch.randn(16, 70), cached_hidden, num_cached, None, None
+    mtp.prepare_input_hidden_states_and_embeddings(4, 7, *states, batch, buffers, rejected, 3)
+    mtp.pad_trailing_draft_slots(slots, buffers.query_start_loc, last_rows[:4], 4)
+    record()
+    cache = cached_ids, None, cached_hidden, num_cached
+    mtp.cache_inputs(buffers, None, hidden, *cache, last_rows[:4], s.states, 4, 3, False)
+    drafts = ints(VOCAB, 4, dtype=torch.int64)
+    mtp.update_draft_inputs(drafts, None, buffers, None, last_rows[:4], s.states, 4)
+    record()
     return outputs

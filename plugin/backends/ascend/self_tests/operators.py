@@ -20,12 +20,14 @@ STEPS = {"prefill": (1, 150), "decode": (1, 1), "verify": (6, 6)}
 LENGTHS = attention.MASK_SIZE + 50, BLOCK_SIZE + 30
 
 
-def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, causal: bool
+) -> Tensor:
     """One request's attention. The queries are those of its last tokens."""
     grouped = query.float().unflatten(1, (key.shape[1], -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, key.float()) * scale
     back = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
-    scores.masked_fill_((back < 0) | (back >= (window or len(key))), -torch.inf)
+    scores.masked_fill_(((back < 0) & causal) | (back.abs() >= (window or len(key))), -torch.inf)
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.float()).flatten(1, 2)
 
 
@@ -38,6 +40,7 @@ def paged_attention(
     head_size: int = sum(LATENT_SIZES),
     window: int = 0,
     in_graph: bool = False,
+    causal: bool = True,
 ) -> None:
     """Writes a cache and attends to it. The default sizes mean latent attention."""
     is_latent, scale = head_size == sum(LATENT_SIZES), head_size**-0.5
@@ -51,7 +54,9 @@ def paged_attention(
     key[[last, last - window + 1, last - window] if window else [last]] = magnet.to(dtype)
     cached = key.split(LATENT_SIZES, 2) if is_latent else (key, value)
     requests = query.split(rows), key.split(lengths), cached[0 if is_latent else 1].split(lengths)
-    expected = torch.cat([_causal(*it, scale, window) for it in zip(*requests, strict=True)])
+    expected = torch.cat(
+        [_attend(*it, scale, window, causal) for it in zip(*requests, strict=True)]
+    )
 
     width = lengths[0] // BLOCK_SIZE + 1
     table = torch.arange(2 * width, 0, -1).view(2, width)
@@ -61,7 +66,7 @@ def paged_attention(
     memory = torch.zeros(2 * width + 1, kv_heads, BLOCK_SIZE, sum(sizes), dtype=dtype)
     caches = attention.split_cache(memory.to(device), sizes)
     query, slots, table, *new = (it.to(device) for it in (query, slots, table.int(), *cached))
-    batch = attention.Batch(list(itertools.accumulate(rows)), list(rows), table, slots)
+    batch = attention.Batch(list(itertools.accumulate(rows)), list(rows), table, slots, causal)
 
     def run() -> Tensor:
         attention.write(new[0], new[1], caches, slots)

@@ -55,12 +55,17 @@ def _experts(
 
 def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[Variant]:
     """The model may be on the meta device. Layers that are alike repeat their variants."""
+    layer: Any
     for layer in model.modules():
-        impl = getattr(layer, "impl", None)
+        impl: Any = getattr(layer, "impl", None)
         if isinstance(impl, AscendLatentAttention):
             yield from _attention(dtype, heads=impl.num_heads)
         elif isinstance(impl, AscendAttention):
             sizes = {"kv_heads": impl.num_kv_heads, "head_size": impl.head_size}
+            yield from _attention(dtype, heads=impl.num_heads, **sizes, window=impl.window)
+        elif getattr(layer, "causal", True) is False:  # A layer of a DFlash head.
+            impl = layer.attn.impl
+            sizes = {"kv_heads": impl.num_kv_heads, "head_size": impl.head_size, "causal": False}
             yield from _attention(dtype, heads=impl.num_heads, **sizes, window=impl.window)
         elif isinstance(layer, layers.AscendRMSNorm):
             yield _variant(operators.norm, dtype=dtype, size=layer.hidden_size)

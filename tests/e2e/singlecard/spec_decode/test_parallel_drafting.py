@@ -110,12 +110,3 @@ def test_parallel_drafting_acceptance(drafter, request):
     else:
         assert tokens_of(results) == answers
         assert min(shares) > 0.9, shares
-
-
-def test_vllms_eagle3_runs_the_same_head_in_sequence(trained_target, p_eagle):
-    prompts, answers = prompts_and_answers()
-    spec = {"method": "eagle3", "model": p_eagle, "num_speculative_tokens": 3}
-    with tiny_engine(trained_target[1], speculative_config=spec) as llm:
-        assert tokens_of(generate(llm, prompts, greedy(28))) == answers
-        # It never learned to go on from its own states, so only its first draft is good.
-        assert accepted_by_position(llm)[0] > 0.9

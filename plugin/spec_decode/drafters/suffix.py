@@ -1,0 +1,86 @@
+"""Drafts what followed the end of a request's text before: in that text, or in an earlier answer.
+
+How soon an answer comes shows whether its drafts were right. So that this tells one user nothing of
+another's text, a request sees only the answers of its own scope, as with the prefix cache.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from . import repeats
+from .base import Drafter, Needs, Parts
+
+if TYPE_CHECKING:
+    from ..planning.values import DraftPlan
+    from ..step import DraftContext
+
+# Each position of an answer is indexed by so many tokens before it. A longer key finds an older
+# answer that matches better than the latest.
+KEY_LENGTHS = (2, 4, 8, 16)
+# [keys, tokens]: a key's hash is a weighted sum of its tokens, small enough not to overflow.
+WEIGHTS = np.random.default_rng(0).integers(1, 2**31, (len(KEY_LENGTHS), KEY_LENGTHS[-1]))
+WEIGHTS *= np.arange(-KEY_LENGTHS[-1], 0) >= -np.array(KEY_LENGTHS)[:, None]
+
+
+class Suffix(Drafter):
+    needs = Needs(kv_cache=False, earlier_answers=True)
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        spec, self.device = parts.speculator.vllm_config.speculative_config, parts.speculator.device
+        size = spec.suffix_decoding_corpus_tokens * bool(spec.suffix_decoding_max_cached_requests)
+        self.depth, self.end = spec.suffix_decoding_max_tree_depth, 0
+        # A ring of answers, each followed by -1, and the scope of each token.
+        self.corpus = torch.full((size + 1,), -1, dtype=torch.int32, device=self.device)
+        self.scopes = torch.zeros_like(self.corpus, dtype=torch.int64)
+        # From a key's hash to its latest position. A position is checked when it is used.
+        self.index = self.corpus.new_zeros(len(KEY_LENGTHS) * size + 1)
+        self.weights = torch.from_numpy(WEIGHTS).to(self.device)
+
+    def receive(self, plan: DraftPlan) -> None:
+        for scope, tokens in plan.answers if len(self.corpus) > 1 else ():
+            text = np.array([*tokens, -1][-len(self.corpus) :])
+            start = self.end if self.end + len(text) <= len(self.corpus) else 0
+            self.end = start + len(text)
+            async_tensor_h2d(text.astype(np.int32), out=self.corpus[start : self.end])
+            self.scopes[start : self.end].fill_(scope)
+
+            padded = np.pad(text[:-2], (KEY_LENGTHS[-1], 0), constant_values=-1)
+            keys = np.lib.stride_tricks.sliding_window_view(padded, KEY_LENGTHS[-1]) @ WEIGHTS.T
+            # Of positions with one hash the last stays, so that every rank has the same index.
+            places, order = np.unique((keys[::-1] + scope) % len(self.index), return_index=True)
+            positions = start + len(keys) - 1 - order // len(KEY_LENGTHS)
+            places, positions = async_tensor_h2d(np.stack([places, positions]), self.device)
+            self.index[places] = positions.int()
+
+    def draft(self, context: DraftContext, k: int) -> Tensor:
+        batch = context.batch
+        longest = int(batch.seq_lens_cpu_upper_bound[: batch.num_reqs].max()) + 1
+        text = repeats.recent_text(context.requests, batch.idx_mapping, longest)
+        own, own_length = repeats.continuation(text, k)
+        scopes = [context.plan.scopes.get(name, 0) for name in batch.req_ids]
+        found, length = self._look_up(text, async_tensor_h2d(scopes, self.device, torch.int64), k)
+        # Where nothing matches, any token will do, but not the padding's -1.
+        return torch.where((length > own_length) & (found >= 0), found, own).clamp(min=0)
+
+    def _look_up(self, text: Tensor, scopes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """As `repeats.continuation`, in the corpus. Tokens past the end of an answer are -1."""
+        text = F.pad(text, (max(self.depth, KEY_LENGTHS[-1]), 0), value=-1)
+        keys = (text[:, None, -KEY_LENGTHS[-1] :] * self.weights).sum(-1) + scopes[:, None]
+        positions = self.index[keys % len(self.index)].long()
+        offsets = torch.arange(-self.depth, count, device=self.device)
+        around = (positions[..., None] + offsets) % len(self.corpus)
+        tokens = self.corpus[around].masked_fill(self.scopes[around] != scopes[:, None, None], -1)
+        before, after = tokens.split([self.depth, count], -1)
+
+        lengths = repeats.match_lengths(before, text[:, None, -self.depth :])
+        length, best = (lengths * (after[..., :1] >= 0).all(-1)).max(1, keepdim=True)
+        found = after.gather(1, best[..., None].expand(-1, 1, count))[:, 0]
+        return found.masked_fill((found < 0).cumsum(1) > 0, -1), length
