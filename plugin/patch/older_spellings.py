@@ -69,7 +69,7 @@ def _with_older_spellings(create: Any) -> Any:
         method, model = given.get("method", self.spec_method), given.get("model", self.spec_model)
         options = _take_acceptance(given)
         parallel, revision = bool(given.get("parallel_drafting")), given.get("revision")
-        if options or "speculator_options" in given:
+        if options:
             given["speculator_options"] = options | (given.get("speculator_options") or {})
         is_asked = given.get("speculator_options") is not None
         adopts = is_asked or traits.of_platform().adopts_heads
