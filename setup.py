@@ -4,6 +4,7 @@ The CPU and CUDA kernels have a C interface and link neither torch nor Python. B
 only a compiler, and a wheel works with whichever torch the user's vLLM brought.
 """
 
+import copy
 import platform
 import runpy
 import subprocess
@@ -56,7 +57,9 @@ class BuildKernels(build_ext):
 
     def build_extension(self, extension: Extension) -> None:
         if not (builder := BUILDERS.get(extension.name.split(".")[-2])):
-            return super().build_extension(extension)
+            own = copy.copy(self)  # The builds share the names of their object files.
+            own.build_temp = str(Path(self.build_temp, extension.name))
+            return build_ext.build_extension(own, extension)
         try:
             library = Path(self.get_ext_fullpath(extension.name))
             builder["build"](builder["find_compiler"](), library)
@@ -64,7 +67,7 @@ class BuildKernels(build_ext):
             raise CompileError(error) from None
 
     def build_extensions(self) -> None:
-        self.parallel = None  # The builds share the names of their object files.
+        self.parallel = True
         try:
             super().build_extensions()
         except (CCompilerError, ExecError) as error:
