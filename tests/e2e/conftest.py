@@ -1,3 +1,4 @@
+import gc
 import pkgutil
 
 import pytest
@@ -26,6 +27,8 @@ def _worker_imported(tmp_path_factory):
         system_utils.cuda_is_in_bad_fork = lambda: False
         # For fear of that, vLLM also spends ten seconds on a process to inspect each model class.
         registry._run_in_subprocess = lambda inspect: inspect()
+        # And as long as a whole start on collecting, as it stops, the objects that it inherited.
+        gc.unfreeze = lambda: None
     model = make_tiny(tmp_path_factory.mktemp("any"))
     config = EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
     current_platform.register_triton_kernel_overrides()

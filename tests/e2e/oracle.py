@@ -23,6 +23,17 @@ def greedy_tokens(model, prompt, count):
     return tokens
 
 
+def greedy_batch(model, prompts, count):
+    """The same for several prompts at once, which is faster for a real model."""
+    width = max(map(len, prompts))
+    padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts])
+    settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+    texts = load(model).generate(
+        padded.clamp(min=0), attention_mask=(padded >= 0).long(), **settings
+    )
+    return texts[:, width:].tolist()
+
+
 @torch.no_grad()
 def pard_drafts(model, context, count):
     masks = [load(model).config.pard_token] * (count - 1)

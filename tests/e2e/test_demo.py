@@ -11,5 +11,6 @@ def test_demo_streams_three_answers_and_compares_them(pytestconfig, shipped_draf
     output = subprocess.check_output(demo, text=True)
     assert output.count("Paris") >= 3
     assert re.search(r"^Plain +[\d.]+ +1\.00x +1\.00 +yes *$", output, re.M)
-    for name in ("Sequential", "Parallel"):
-        assert re.search(rf"^{name} +[\d.]+ +[\d.]+x +[\d.]+ +yes +(\d+% ?){{5}} *$", output, re.M)
+    for name, k in ("Sequential", 5), ("Parallel", 8):
+        shares = rf"(\d+% *){{{k}}}"
+        assert re.search(rf"^{name} +[\d.]+ +[\d.]+x +[\d.]+ +yes +{shares}$", output, re.M)

@@ -53,6 +53,15 @@ def source(tmp_path, pytestconfig):
     return shutil.copytree(pytestconfig.rootpath, tmp_path / "source", ignore=ignored)
 
 
+@pytest.fixture(autouse=True)
+def _unoptimised(tmp_path, monkeypatch):
+    """It compiles in a fraction of the time. Every other test runs the optimised kernels."""
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+
+
 def wheel(source):
     run(sys.executable, "-m", "build", cwd=source)  # It builds the wheel from the sdist.
     return next(source.glob("dist/*.whl"))

@@ -39,7 +39,8 @@ def test_drafts_follow_an_earlier_answer_through_rejections_chunks_and_prefix_hi
     guesses = [guess for *_, guesses in steps for guess in guesses]
     assert len(guesses) > 20
     for context, drafts in guesses:
-        (text,) = (text for text in texts if text[: len(context)] == context)
+        # A last step may accept tokens past the end of the answer.
+        (text,) = (text for text in texts if text[: len(context)] == context[: len(text)])
         rest = text[len(context) :][:K]
         assert drafts[: len(rest)] == rest
 
