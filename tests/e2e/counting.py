@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import os
+import zlib
 from pathlib import Path
 
 import torch
@@ -11,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests import heads, wrapped_heads
 from tests.models import GLM, TINY
 
+TRAINED = Path(__file__).parents[2] / "build/trained"
 K = 8
 LENGTH = 48
 # A text counts up or down round these tokens, so the newest token alone does not tell the next.
@@ -22,7 +25,24 @@ def texts(count):
     return FIRST + (starts + steps * torch.arange(LENGTH + K)) % PERIOD
 
 
-def train(model, logits_and_labels, steps):
+def train(name, model, logits_and_labels, steps):
+    """Suites run in processes of their own, so they share what they have trained through files."""
+    sources = b"".join(
+        Path(it).read_bytes() for it in (__file__, heads.__file__, wrapped_heads.__file__)
+    )
+    file = TRAINED / f"{name}-{zlib.crc32(sources + repr((TINY, GLM)).encode())}.pt"
+    if not file.exists():
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            _optimise(model, logits_and_labels, steps)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(model.state_dict(), partial := file.with_suffix(f".{os.getpid()}"))
+        partial.replace(file)
+    model.load_state_dict(torch.load(file))
+    return model
+
+
+def _optimise(model, logits_and_labels, steps):
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
     for _ in range(steps):
@@ -32,7 +52,6 @@ def train(model, logits_and_labels, steps):
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    return model
 
 
 def llama(**config):
@@ -45,7 +64,12 @@ def llama(**config):
 def speaker(with_experts=False):
     model = llama(**GLM if with_experts else {})
     return (
-        train(model, lambda text, _: (model(text[:, :-1]).logits[:, 1:], text[:, 2:]), 120)
+        train(
+            f"speaker-{with_experts}",
+            model,
+            lambda text, _: (model(text[:, :-1]).logits[:, 1:], text[:, 2:]),
+            120,
+        )
         .eval()
         .requires_grad_(False)
     )
@@ -63,7 +87,7 @@ def pard(folder, target=None):
         masked = F.pad(text[:, :known], (0, K - 1), value=heads.MASK)
         return model(masked).logits[:, -K:], text[:, known : known + K]
 
-    train(model, logits_and_labels, 400).save_pretrained(folder)
+    train("pard", model, logits_and_labels, 400).save_pretrained(folder)
     return str(folder)
 
 
@@ -78,7 +102,7 @@ def p_eagle(folder, target):
     def logits_and_labels(text, known):
         return head(target, text[:, :known], K)[:, -K:], text[:, known : known + K]
 
-    train(head, logits_and_labels, 500)
+    train("p_eagle", head, logits_and_labels, 500)
     return heads.save(folder, *head.checkpoint())
 
 
@@ -93,7 +117,7 @@ def mlp(folder, target):
             logits.append(row)
         return torch.stack(logits, 1), text[:, known : known + K]
 
-    train(head, logits_and_labels, 300)
+    train("mlp", head, logits_and_labels, 300)
     return heads.save(folder, *head.checkpoint())
 
 
@@ -112,7 +136,7 @@ def _trained_head(kind):
     def logits_and_labels(text, known):
         return head(target, text[:, : known + count], count), text[:, known : known + count]
 
-    return train(head, logits_and_labels, 300 if kind == "dflash" else 100)
+    return train(kind, head, logits_and_labels, 300 if kind == "dflash" else 100)
 
 
 def _with_synonyms(model):

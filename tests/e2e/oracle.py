@@ -61,3 +61,16 @@ def repeat(text, count, shortest):
             if text[end - length : end] == text[-length:]:
                 return (text[end:] * count)[:count]
     return None
+
+
+@torch.no_grad()
+def score_errors(model, results):
+    """How far each log-probability in results with `logprobs` is from this model's."""
+    errors = []
+    for result in results:
+        (output,), known = result.outputs, len(result.prompt_token_ids)
+        text = torch.tensor([[*result.prompt_token_ids, *output.token_ids]])
+        expected = load(model)(text).logits[0, known - 1 : -1].log_softmax(-1)
+        for row, scores in zip(expected, output.logprobs, strict=True):
+            errors += [abs(float(row[token]) - it.logprob) for token, it in scores.items()]
+    return torch.tensor(errors)

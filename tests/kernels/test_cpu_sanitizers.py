@@ -1,12 +1,14 @@
 """The C++ kernels' own tests again, built with AddressSanitizer and UBSan."""
 
-import os
+import contextlib
+import runpy
 import subprocess
-import sys
+from unittest import mock
 
 import pytest
 
 from tests.kernels import builds
+from vllm_volley.ops.cpu import library
 
 KERNEL_TESTS = ["ops", "decoder", "memcpy", "cpu_library"]
 # Points the loader at the checked build, then runs the Python in the next argument.
@@ -27,24 +29,22 @@ torch.ops.volley.batch_memcpy(*map(torch.tensor, copy))
 
 @pytest.fixture(scope="module")
 def run_checked(tmp_path_factory, pytestconfig):
+    """Only the build that this CPU would choose, since each takes a minute or two."""
     folder, root = tmp_path_factory.mktemp("sanitized"), pytestconfig.rootpath
-    # The compiler's last -O wins, and setup.py's flags come last.
-    wrapper = folder / "cxx"
-    wrapper.write_text(f'#!/bin/sh\nexec g++ "$@" {" ".join(builds.SANITIZERS)}\n')
-    wrapper.chmod(0o755)
-    subprocess.run(
-        [sys.executable, "setup.py", "build_ext", "-b", folder, "-t", folder],
-        cwd=root,
-        env=os.environ | {"CC": str(wrapper), "CXX": str(wrapper), "CUDACXX": ""},
-        check=True,
-    )
-    built = folder / "vllm_volley/ops/cpu"
-    return lambda code: builds.python(WITH_BUILD, built, code, **builds.sanitized())
+    with contextlib.chdir(root), mock.patch("setuptools.setup"):
+        libraries = runpy.run_path("setup.py")["cpu_libraries"]()
+    (kernels,) = (it for it in libraries if it.name.endswith(f"._{library.chosen()}"))
+    flags = [*kernels.extra_compile_args, *builds.SANITIZERS, "-shared", "-fPIC"]
+    output = folder / f"_{library.chosen()}.so"
+    subprocess.run(["g++", *flags, *kernels.sources, "-o", output], cwd=root, check=True)
+    return lambda code: builds.python(WITH_BUILD, folder, code, **builds.sanitized())
 
 
 def test_every_kernel_case_passes(run_checked):
     arguments = [f"tests/ut/test_{name}.py" for name in KERNEL_TESTS]
-    arguments += ["-q", "-s", "-p", "no:cacheprovider", "-k", "not compile and not gibibytes"]
+    others = [f"{it}-" for it in library.supported() if it != library.chosen()]
+    left_out = " or ".join(["compile", "gibibytes", *others])
+    arguments += ["-q", "-s", "-p", "no:cacheprovider", "-k", f"not ({left_out})"]
     result = run_checked(f"import pytest; sys.exit(pytest.main({arguments}))")
     assert result.returncode == 0, result.stdout + result.stderr
 

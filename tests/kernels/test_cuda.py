@@ -27,7 +27,9 @@ cases.check(eval(sys.argv[2], vars(cases)), Library(sys.argv[1]))
 """
 INTERPRET = """
 from tests.kernels import cases
+from tests.triton_interpreter import patch_the_language_once_a_launch
 from vllm_volley.ops import triton_twins
+patch_the_language_once_a_launch()
 cases.check(cases.CASES, triton_twins)
 """
 REHEARSE = """

@@ -13,6 +13,7 @@ from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.metrics import logits
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
+from tests.triton_interpreter import patch_the_language_once_a_launch
 from tests.ut.host_kernel_cases import CASES, SEEDS, run
 
 
@@ -26,6 +27,7 @@ class WithOwnArguments:
         return self.kernel[lambda arguments: grid(dict(arguments))]
 
 
+patch_the_language_once_a_launch()
 assert isinstance(logits._num_nans_kernel, InterpretedFunction)
 logits.libdevice = SimpleNamespace(isnan=lambda x: x != x)  # The interpreter has no libdevice.
 rejection_sampler_utils.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x))
