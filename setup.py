@@ -18,7 +18,8 @@ from setuptools.errors import CCompilerError, CompileError, ExecError
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-AVX512_AMD = [*AVX512, "-mavx512bf16", "-mavx512vnni"]
+VNNI = [*AVX512, "-mavx512vnni"]
+AMD = [*VNNI, "-mavx512bf16"]
 BUILDERS = {name: runpy.run_path(f"csrc/{name}/build.py") for name in ("cuda", "ascend")}
 
 
@@ -26,7 +27,7 @@ def cpu_libraries() -> list[Extension]:
     """The same sources once for each instruction set; one of them is chosen at run time."""
     builds: dict[str, list[str]] = {"portable": []}
     if platform.machine() == "x86_64":
-        builds |= {"avx2": AVX2, "avx512": AVX512, "avx512_amd": AVX512_AMD}
+        builds |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_amd": AMD}
     return [
         Extension(
             f"vllm_volley.ops.cpu._{name}",

@@ -1,6 +1,6 @@
 """Times the CPU matrix product against two peers in the same run.
 
-    python benchmarks/linear.py [--rows 1,6,16,32,512] [--dtype bfloat16] [--int8]
+    python benchmarks/linear.py [--rows 1,6,16,32,512] [--dtype bfloat16] [--weights int4]
 
 The matrices have the shapes of SmolLM2-1.7B's layers, and enough of them to overflow the caches.
 The peers are torch summing the same bytes, and torch's own product in float32.
@@ -16,10 +16,10 @@ import torch
 
 from vllm_volley import ops
 from vllm_volley.ops import cpu
-from vllm_volley.ops.cpu.arguments import packed_shape
 from vllm_volley.ops.cpu.memory import allocate_together
-from vllm_volley.ops.cpu.packing import pack
-from vllm_volley.ops.weight_formats import INT8, ORIGINAL
+from vllm_volley.ops.cpu.packing import pack, pack_quantized, quantize
+from vllm_volley.ops.linear import Packed
+from vllm_volley.ops.weight_formats import FORMATS, INT4, TO_INT8, Rounding
 
 LAYER = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
 
@@ -35,11 +35,21 @@ def interleaved(jobs: dict[str, Callable[[], object]], repeats: int) -> dict[str
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
+def packed_as(name: str, weight: torch.Tensor) -> Packed:
+    """The codes of an integer format stand in for a float format's, which take the same time."""
+    if name == "original":
+        packed = pack(weight)
+    else:
+        matrix = quantize(weight, TO_INT8 if FORMATS[name].bits == 8 else Rounding(INT4, 32))
+        packed = pack_quantized(matrix._replace(format=FORMATS[name]))
+    return packed.map(lambda it: allocate_together([it.shape], it.dtype)[0].copy_(it))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", default="1,6,16,32,512")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
-    parser.add_argument("--int8", action="store_true", help="pack the weights as a drafter's")
+    parser.add_argument("--weights", default="original", choices=FORMATS)
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--repeats", type=int, default=9)
     args = parser.parse_args()
@@ -47,20 +57,16 @@ def main() -> None:
 
     cpu.install()
     plain = [torch.randn(shape) for shape in LAYER] * args.layers
-    weight_format = INT8 if args.int8 else ORIGINAL
-    stored = weight_format.stored_as(dtype)
-    shapes = [packed_shape(outputs, inputs, stored) for outputs, inputs in LAYER * args.layers]
-    storage = allocate_together(shapes, stored)
-    pairs = zip(plain, storage, strict=True)
-    packed = [pack(weight.to(dtype), into, weight_format=weight_format) for weight, into in pairs]
+    packed = [packed_as(args.weights, weight.to(dtype)) for weight in plain]
+    storage = [tensor for matrix in packed for tensor in matrix.tensors]
     inputs = {width: torch.randn(max(counts), width) for _, width in LAYER}
     narrow = {width: x.to(dtype) for width, x in inputs.items()}
     out = torch.empty(max(counts), max(outputs for outputs, _ in LAYER), dtype=dtype)
 
     def volley(count: int) -> None:
-        for weight, (weights, scales) in zip(plain, packed, strict=True):
+        for weight, matrix in zip(plain, packed, strict=True):
             outputs, width = weight.shape
-            ops.linear(out[:count, :outputs], narrow[width][:count], weights, scales, None)
+            ops.linear(out[:count, :outputs], narrow[width][:count], None, *matrix)
 
     jobs: dict[str, Callable[[], object]] = {
         "read": lambda: [weights.flatten().view(torch.float32).sum() for weights in storage],

@@ -1,8 +1,9 @@
 """Measures a server's peak memory, from start-up through a long prompt and concurrent requests.
 
-    python benchmarks/memory.py TARGET [--drafter DRAFTER] [--kv-cache-gib 2]
+    python benchmarks/memory.py TARGET [--drafter DRAFTER] [--kv-cache-gib 2] [--bits B SERVER FLAGS]
 
 The bound it is compared with is 1.25 times the checkpoints, plus the KV cache, plus 3 GiB.
+For a target of 16 bits that the flags quantize at load, it counts B bits a weight.
 """
 
 import argparse
@@ -36,12 +37,14 @@ def main() -> None:
     parser.add_argument("target")
     parser.add_argument("--drafter")
     parser.add_argument("--kv-cache-gib", type=float, default=2)
-    args = parser.parse_args()
-    weights = sum(map(checkpoint_bytes, filter(None, (args.target, args.drafter))))
+    parser.add_argument("--bits", type=float, default=16)
+    args, flags = parser.parse_known_args()
+    weights = checkpoint_bytes(args.target) * args.bits / 16
+    weights += checkpoint_bytes(args.drafter) if args.drafter else 0
     cache = int(args.kv_cache_gib * GIB)
 
     spec = {"method": "volley", "model": args.drafter} if args.drafter else None
-    server = Server(args.target, spec, "--kv-cache-memory-bytes", str(cache))
+    server = Server(args.target, spec, "--kv-cache-memory-bytes", str(cache), *flags)
     peak = serving = 0
     with ThreadPoolExecutor(1) as pool, contextlib.closing(server):
         work = pool.submit(exercise, server, args.target)
@@ -52,7 +55,7 @@ def main() -> None:
         work.result()
 
     bound = 1.25 * weights + cache + 3 * GIB
-    print(f"checkpoints {weights / GIB:.2f} GiB, KV cache {cache / GIB:.2f} GiB")
+    print(f"weights {weights / GIB:.2f} GiB, KV cache {cache / GIB:.2f} GiB")
     print(f"peak {peak / GIB:.2f} GiB, at the end {serving / GIB:.2f} GiB")
     print(f"bound {bound / GIB:.2f} GiB: the peak is {peak / bound:.2f} of it")
 

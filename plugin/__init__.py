@@ -52,3 +52,7 @@ def register() -> None:
         from .backends import cpu
 
         cpu.register()
+    elif backend == "ascend":
+        from .backends import ascend
+
+        ascend.register()

@@ -11,7 +11,9 @@
 
 #define VOLLEY_API extern "C" __attribute__((visibility("default")))
 
-enum DType : int64_t { kFloat32, kBFloat16, kFloat16, kInt8 };
+enum DType : int64_t { kFloat32, kBFloat16, kFloat16 };
+// In the order of FORMATS in plugin/ops/weight_formats.py.
+enum Format : int64_t { kOriginal, kInt8, kInt4, kFloat8, kFloat4 };
 
 // A matrix of activations whose rows are contiguous.
 struct Rows {
@@ -22,14 +24,19 @@ struct Rows {
   int64_t stride;  // in elements
 };
 
-// A linear layer, packed by plugin/ops/linear.py.
+// A linear layer. `Packed` in plugin/ops/linear.py has the layouts.
 struct Linear {
-  const void* weights;  // `Packed` there has the layout
-  const float* scales;  // [panels, chunks of 128 inputs, panel width], with int8 weights only
-  const void* bias;     // [outputs] in the activations' dtype, or null
-  DType dtype;
+  const void* weights;
+  const void* bias;  // [outputs] in the activations' dtype, or null
+  Format format;
   int64_t outputs;
   int64_t streams;  // 1 or 4
+  // The rest is for quantized weights.
+  const char* scales;
+  const int32_t* order;  // or null
+  int64_t blocks;        // of 32 inputs
+  int64_t group_blocks;  // the blocks that share a scale
+  int64_t has_zeros;     // whether a scale is a float32 that holds a zero point, or a bfloat16
 };
 
 // One layer's KV cache. A page holds one head of one block: its keys as [head_size, block_size],
@@ -79,8 +86,12 @@ VOLLEY_API int64_t volley_panel_width();
 VOLLEY_API int64_t volley_inputs_together(DType dtype);
 VOLLEY_API void volley_set_threads(int64_t count);
 
-// Lays a matrix out as `Linear` wants it, in its own dtype or as int8 if `scales` is not null.
-VOLLEY_API void volley_pack(void* weights, float* scales, const Rows& matrix, int64_t streams);
+// Lays a matrix out as `Linear` wants it, in its own dtype.
+VOLLEY_API void volley_pack(void* weights, const Rows& matrix, int64_t streams);
+// Rounds a matrix to 8 or 4 bits, in groups of up to 128 inputs. `codes` has its shape, and `scales`
+// is [outputs, groups]. So is `zeros`, which is null for a zero point in the middle.
+VOLLEY_API void volley_quantize(uint8_t* codes, float* scales, float* zeros, const Rows& matrix,
+                                int64_t bits, int64_t group_size);
 VOLLEY_API void volley_linear(const Rows& out, const Rows& x, const Linear& layer);
 // The other groups' matrices follow `first`, end to end. `starts` is [num_groups + 1].
 VOLLEY_API const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& first,

@@ -24,6 +24,8 @@ T* row(const Rows& rows, int64_t index) {
   return static_cast<T*>(rows.data) + index * rows.stride;
 }
 
+inline int64_t element_size(const Rows& rows) { return rows.dtype == kFloat32 ? 4 : 2; }
+
 // Calls `body` with a value of the C++ type that `dtype` names.
 template <class Body>
 void with_float_type(DType dtype, Body body) {

@@ -6,8 +6,6 @@ using namespace volley;
 
 namespace {
 
-int64_t element_size(const Rows& rows) { return rows.dtype == kFloat32 ? 4 : 2; }
-
 Rows columns(const Rows& rows, int64_t first, int64_t width) {
   return {static_cast<char*>(rows.data) + first * element_size(rows), rows.dtype, rows.count, width,
           rows.stride};

@@ -9,8 +9,8 @@ template <class W>
 void place(void* weights, const Rows& matrix, int64_t streams, int64_t panel, int64_t chunk,
            const void* values) {
   constexpr int kDepth = kChunk / kInputsIn<W>;
-  const Layout<W> layout(matrix.count, matrix.width, streams);
-  W* to = static_cast<W*>(weights) + layout.chunk_start(panel, chunk);
+  const Layout layout(matrix.count, rounds_of<W>(matrix.width), streams);
+  W* to = static_cast<W*>(weights) + layout.start(panel, chunk * kChunkRounds<W>);
   for (int k = 0; k < least(kDepth, layout.rounds * kSlots - chunk * kDepth); ++k)
     for (int at = 0; at < kPanel; ++at) {
       const int output = std::is_same_v<W, BFloat16> ? at / 2 + at % 2 * (kPanel / 2) : at;
@@ -20,7 +20,7 @@ void place(void* weights, const Rows& matrix, int64_t streams, int64_t panel, in
 }
 
 template <class T>
-void pack(void* weights, float* scales, const Rows& matrix, int64_t streams) {
+void pack(void* weights, const Rows& matrix, int64_t streams) {
   const int64_t panels = ceil_div(matrix.count, kPanel), chunks = ceil_div(matrix.width, kChunk);
 #pragma omp parallel for if (matrix.count * matrix.width > 4 * kWorthThreading)
   for (int64_t item = 0; item < panels * chunks; ++item) {
@@ -29,21 +29,7 @@ void pack(void* weights, float* scales, const Rows& matrix, int64_t streams) {
     T values[kPanel][kChunk] = {};
     for (int r = 0; r < least(kPanel, matrix.count - first); ++r)
       std::copy_n(row<T>(matrix, first + r) + begin, least(kChunk, matrix.width - begin), values[r]);
-    if (!scales) {
-      place<Stored<T>>(weights, matrix, streams, panel, chunk, values);
-      continue;
-    }
-    Pair<int8_t> pairs[kPanel][kChunk / 2];
-    for (int r = 0; r < kPanel; ++r) {
-      float rounded[kChunk];
-      load_chunk(rounded, values[r], kChunk);
-      scales[item * kPanel + r] = round_chunk(rounded, 127);
-      for (int k = 0; k < kChunk / 2; ++k) {
-        const int32_t both = read<int32_t>(rounded + k);
-        pairs[r][k] = {int8_t(both), int8_t(both >> 16)};
-      }
-    }
-    place<Pair<int8_t>>(weights, matrix, streams, panel, chunk, pairs);
+    place<Stored<T>>(weights, matrix, streams, panel, chunk, values);
   }
 }
 
@@ -53,11 +39,11 @@ void pack(void* weights, float* scales, const Rows& matrix, int64_t streams) {
 int64_t volley_panel_width() { return volley::kPanel; }
 
 int64_t volley_inputs_together(DType dtype) {
-  return dtype == kInt8 || (dtype == kBFloat16 && volley::kHasBFloat16Dot) ? 2 : 1;
+  return dtype == kBFloat16 && volley::kHasBFloat16Dot ? 2 : 1;
 }
 
-void volley_pack(void* weights, float* scales, const Rows& matrix, int64_t streams) {
+void volley_pack(void* weights, const Rows& matrix, int64_t streams) {
   volley::with_float_type(matrix.dtype, [&](auto type) {
-    volley::pack<decltype(type)>(weights, scales, matrix, streams);
+    volley::pack<decltype(type)>(weights, matrix, streams);
   });
 }

@@ -1,4 +1,5 @@
-// The sizes of a packed matrix. `Packed` in plugin/ops/linear.py has the layout.
+// The sizes of a packed matrix, and what a product of one supplies.
+// `Packed` in plugin/ops/linear.py has the layout.
 #pragma once
 
 #include "common.h"
@@ -10,8 +11,10 @@ constexpr int kPanel = kTileVectors * kLanes;
 // The inner loop takes a round of this many inputs, or pairs of them. With four streams (runs of
 // memory that are read side by side) each gives one, and a single stream gives all four.
 constexpr int kSlots = 4;
-// The inputs that share an int8 scale, and that all rows pass over while their weights are in cache.
+// The inputs that all rows pass over while their weights are in cache.
 constexpr int kChunk = 128;
+// The fewest inputs that share a scale.
+constexpr int kBlock = 32;
 
 // One output's weights for two inputs.
 template <class T>
@@ -28,43 +31,53 @@ constexpr int kInputsIn = 1;
 template <class T>
 constexpr int kInputsIn<Pair<T>> = 2;
 
-// Whole rounds, also where inputs go in pairs.
-constexpr int64_t padded(int64_t inputs) { return ceil_div(inputs, 2 * kSlots) * 2 * kSlots; }
-
-// Where the weights of a matrix are, counted in W.
+// An even number of rounds' inputs, so that they may go in pairs.
 template <class W>
+constexpr int64_t rounds_of(int64_t inputs) {
+  return ceil_div(inputs, 2 * kSlots) * 2 / kInputsIn<W>;
+}
+
+template <class W>
+constexpr int kChunkRounds = rounds_of<W>(kChunk);
+
+// Where the weights of a matrix are, counted in its elements.
 struct Layout {
-  static constexpr int kRoundInputs = kSlots * kInputsIn<W>;
   int64_t rounds, slot_stride, round_stride;
 
-  Layout(int64_t outputs, int64_t inputs, int64_t streams)
-      : rounds(padded(inputs) / kRoundInputs),
+  Layout(int64_t outputs, int64_t rounds, int64_t streams)
+      : rounds(rounds),
         slot_stride(streams == 1 ? kPanel : ceil_div(outputs, kPanel) * rounds * kPanel),
         round_stride(kSlots / streams * kPanel) {}
 
-  int64_t chunk_start(int64_t panel, int64_t chunk) const {
-    return (panel * rounds + chunk * (kChunk / kRoundInputs)) * round_stride;
-  }
+  int64_t start(int64_t panel, int64_t round) const { return (panel * rounds + round) * round_stride; }
 };
 
-// Loads up to kChunk values as floats, and zeros after them.
-template <class T>
-VOLLEY_INLINE void load_chunk(float* to, const T* from, int64_t count) {
-  for (int k = 0; k < kChunk; k += kLanes) store(to + k, k < count ? load(from + k, count - k) : Vec{});
+inline int64_t panel_scale_bytes(const Linear& layer) {
+  return ceil_div(layer.blocks, layer.group_blocks) * kPanel * (layer.has_zeros ? 4 : 2);
 }
 
-// Rounds a chunk in place to 16-bit integers up to `most`. Returns the scale that restores them.
-inline float round_chunk(float* chunk, float most) {
-  Vec tops = splat(1e-30f), faults = {};
-  for (int k = 0; k < kChunk; k += kLanes) {
-    const Vec size = (Vec)((Words)load(chunk + k) & 0x7fffffff);
-    tops = size > tops ? size : tops;
-    faults += size * 0.f;  // Integers cannot carry a NaN or an infinity, so the scale must.
+// Calls `body` with the number, the first row and the height of each tile, which are near equal.
+template <class Body>
+VOLLEY_INLINE void each_tile(int height, Body body) {
+  const int tiles = ceil_div(height, kTileRows), shortest = height / tiles;
+  for (int tile = 0, top = 0; tile < tiles; ++tile) {
+    const int count = shortest + (tile < height % tiles);
+    body(tile, top, count);
+    top += count;
   }
-  const float scale = max_lane(tops) / most + sum_lanes(faults);
-  for (int k = 0; k < kChunk; k += kLanes)
-    store_halves(chunk + k / 2, (Words)(load(chunk + k) / scale + kWhole) & 0xffff);
-  return scale;
 }
+
+struct Product {
+  int64_t weight_bytes;
+  int64_t row_bytes;  // of x, once prepared
+  // Copies `height` rows of x into the form that `multiply` reads.
+  void (*prepare)(void* to, const Rows& x, int64_t first, int height, const Linear& layer);
+  // sums[height, kPanel] += x . panel
+  void (*multiply)(float* sums, const void* x, int height, int64_t inputs, const Linear& layer,
+                   int64_t panel);
+};
+
+Product plain_product(const Rows& x, const Linear& layer);
+Product quantized_product(const Linear& layer);
 
 }  // namespace volley

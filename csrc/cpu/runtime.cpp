@@ -3,8 +3,8 @@
 
 #include "api.h"
 
-// 0 for the portable build, 1 for AVX2, 2 for AVX-512 and 3 for that with bfloat16 and VNNI. Call it
-// in the portable build.
+// 0 for the portable build, 1 for AVX2, 2 for AVX-512, 3 for that with VNNI, and 4 with bfloat16 too.
+// Call it in the portable build.
 int64_t volley_instruction_level() {
 #if defined(__x86_64__)
   // No CPU has AVX2 without F16C, which older compilers cannot ask about.
@@ -12,9 +12,9 @@ int64_t volley_instruction_level() {
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (!avx512) return 1;
+  if (!__builtin_cpu_supports("avx512vnni")) return 2;
   // The bfloat16 product has been measured to beat float32's only on AMD's cores.
-  const bool dots = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
-  return dots && __builtin_cpu_is("amd") ? 3 : 2;
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd") ? 4 : 3;
 #else
   return 0;
 #endif

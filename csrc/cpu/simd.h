@@ -40,8 +40,8 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-typedef int8_t BytePairs __attribute__((vector_size(2 * kLanes)));
 typedef int16_t ShortPairs __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * kLanes)));
 
 // Adding it to a float leaves the nearest integer in the low bits.
 constexpr float kWhole = 0x1.8p23f;
@@ -66,6 +66,25 @@ VOLLEY_INLINE void write(void* to, V v) {
 }
 
 VOLLEY_INLINE Vec splat(float x) { return x - Vec{}; }
+
+VOLLEY_INLINE Vec to_floats(Ints v) { return __builtin_convertvector(v, Vec); }
+
+VOLLEY_INLINE Vec magnitude(Vec v) { return (Vec)((Words)v & 0x7fffffff); }
+
+// `b` if either is a NaN.
+VOLLEY_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+// These two keep a kernel within its registers. The first stops the compiler from putting off an
+// addition, and the second from keeping what it can load again.
+template <class V>
+VOLLEY_INLINE V settled(V sum) {
+#if defined(__x86_64__)
+  asm("" : "+v"(sum));
+#endif
+  return sum;
+}
+
+VOLLEY_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // The build turns contraction off, so this is the only place where a multiply and an add fuse,
 // and every instance of a template rounds alike.
@@ -107,21 +126,10 @@ VOLLEY_INLINE Vec load(const Float16* from) {
 #endif
 }
 
-// Two bytes for each lane, widened to the lane's halves.
-VOLLEY_INLINE Ints load_byte_pairs(const void* from) {
-#if defined(__AVX512F__)
-  return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from));
-#elif defined(__AVX2__)
-  return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(from));
-#else
-  return (Ints) __builtin_convertvector(read<BytePairs>(from), ShortPairs);
-#endif
-}
-
 // c, plus the products of the low halves and of the high halves of each lane.
 VOLLEY_INLINE Ints dot_pairs(Ints a, Ints b, Ints c) {
 #if defined(__AVX512VNNI__)
-  c = (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+  asm("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // With the intrinsic, GCC 12 spills the sums.
 #elif defined(__AVX512F__)
   c += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__)
@@ -136,8 +144,55 @@ VOLLEY_INLINE Ints dot_pairs(Ints a, Ints b, Ints c) {
   return c;
 }
 
+// c, plus the products of each lane's four bytes. Those of a are below 128, and those of b signed.
+VOLLEY_INLINE Ints dot_quads(Ints a, Ints b, Ints c) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+#elif defined(__AVX512F__)
+  return dot_pairs((Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b), Ints{} + 0x10001, c);
+#elif defined(__AVX2__)
+  return dot_pairs((Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b), Ints{} + 0x10001, c);
+#else
+  c = dot_pairs(a & 0x00ff00ff, (Ints)((ShortPairs)((UnsignedPairs)b << 8) >> 8), c);
+  return dot_pairs((Ints)((UnsignedPairs)a >> 8), (Ints)((ShortPairs)b >> 8), c);
+#endif
+}
+
+// The same for up to eight calls whose a is below 16. Their sum may then stay in 16-bit halves until
+// `total_of_small_quads` adds those.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+VOLLEY_INLINE Ints dot_small_quads(Ints a, Ints b, Ints c) {
+#if defined(__AVX512F__)
+  return (Ints)((ShortPairs)c + (ShortPairs)_mm512_maddubs_epi16((__m512i)a, (__m512i)b));
+#else
+  return (Ints)((ShortPairs)c + (ShortPairs)_mm256_maddubs_epi16((__m256i)a, (__m256i)b));
+#endif
+}
+VOLLEY_INLINE Ints total_of_small_quads(Ints c) { return dot_pairs(c, Ints{} + 0x10001, Ints{}); }
+#else
+VOLLEY_INLINE Ints dot_small_quads(Ints a, Ints b, Ints c) { return dot_quads(a, b, c); }
+VOLLEY_INLINE Ints total_of_small_quads(Ints c) { return c; }
+#endif
+
+// Replaces each byte, which must be below 16, with its entry in the table.
+VOLLEY_INLINE Ints look_up(const uint8_t (&table)[16], Ints bytes) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)bytes);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)bytes);
+#elif defined(__aarch64__)
+  return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
+#else
+  uint8_t each[sizeof bytes];
+  write(each, bytes);
+  for (uint8_t& byte : each) byte = table[byte];
+  return read<Ints>(each);
+#endif
+}
+
 #if defined(__AVX512BF16__)
-// The same for halves in bfloat16. It rounds as two calls of `fma` do, but takes subnormals as zero.
+// As `dot_pairs`, for halves in bfloat16. It rounds as two calls of `fma` do, but takes subnormals as zero.
 VOLLEY_INLINE Vec dot_pairs(Ints a, Ints b, Vec c) {
   return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
 }

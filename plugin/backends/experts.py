@@ -1,5 +1,7 @@
 """What mixture-of-experts layers need on any device that lacks vLLM's CUDA kernels."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +20,11 @@ class Experts(UnquantizedFusedMoEMethod):
     """A backend supplies `mix`. Dispatch, shared experts and the reduction stay vLLM's."""
 
     is_monolithic = False  # The router runs first.
+
+    @functools.cached_property
+    def stacks(self) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+        """The backend's products, by the name of the parameter whose place each has taken."""
+        return {}
 
     def mix(self, layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         """Each row's weighted sum over those of its experts that this rank holds.

@@ -50,6 +50,8 @@ class Limits:
     host_methods: ClassVar[tuple[str, ...]] = ("draft_model", "ngram", "ngram_gpu")
     # The `model_type` of each state-space model that runs on it.
     recurrent_models: ClassVar[tuple[str, ...]] = ()
+    # The kinds of quantization that run on it, as `Quantization.names` gives them.
+    schemes: ClassVar[tuple[str, ...]] = ()
 
     def refuse(self, what: str, fix: str = ANOTHER_MODEL) -> NoReturn:
         raise ValueError(f"Volley's {self.backend} backend does not support {what}. {fix}.")
@@ -66,6 +68,7 @@ class Limits:
         for model in filter(None, (config.model_config, drafter)):
             with about(model):
                 self.enforce(self.of_model(model))
+                self.enforce(self.of_quantization(model, config))
 
     def warn_of_ignored(self, args: EngineArgs, config: VllmConfig) -> None:
         for is_given, what, fix in self.of_ignored(args, config):
@@ -134,9 +137,25 @@ class Limits:
             (model.runner_type == "pooling", "pooling"),
         ):
             yield in_use, f"{kind} models", ANOTHER_MODEL
-        yield model.quantization, f"{model.quantization} weights", "Use an unquantized checkpoint"
         yield from flags(
             model, "enable_prompt_embeds", "enable_trace_replay", "return_sampling_mask"
+        )
+
+    def of_quantization(self, model: ModelConfig, config: VllmConfig) -> Iterator[Limit]:
+        from .quantization.config import Quantization
+
+        if (quantization := Quantization.of(model)) is None:
+            return
+        fix = f"Use unquantized weights, or one of: {', '.join(self.schemes)}"
+        for name in quantization.names():
+            yield name not in self.schemes, name, fix
+        load_config = config.load_config
+        if model is not config.model_config:
+            load_config = config.speculative_config.draft_load_config or load_config
+        yield (
+            load_config.load_format not in ("auto", "hf", "safetensors", "pt"),
+            f"quantized weights in the load format {load_config.load_format}",
+            "Drop --load-format",
         )
 
     def of_speculation(self, spec: SpeculativeConfig) -> Iterator[Limit]:

@@ -33,6 +33,8 @@ class BasePlatform(Platform):
     attention: ClassVar[str]
     latent_attention: ClassVar[str]
     communicator: ClassVar[str]
+    # A module. See `quantization.products`.
+    products: ClassVar[str]
     # The name of a `CUDAGraphMode`, used unless the user has turned graphs off.
     graph_mode: ClassVar[str] = "NONE"
 

@@ -21,6 +21,8 @@ class SavingWorker(Worker):
             super().save_sharded_state(*args, **kwargs)
 
     def check_saving(self) -> None:
+        if self.model_config.quantization:
+            self.limits.refuse("saving quantized weights", "Keep the checkpoint that you loaded")
         if self.model_config.is_moe and self.parallel_config.data_parallel_size > 1:
             self.limits.refuse(
                 "saving experts that are split over data-parallel ranks, since vLLM gives those "
@@ -32,6 +34,11 @@ class SavingWorker(Worker):
         # vLLM's loader of this format needs torch to have an accelerator, and skips the step that
         # prepares experts and latent attention.
         self.refuse_call("saving with tensorizer", "Use save_sharded_state instead")
+
+    def refuse_if_quantized(self, what: str) -> None:
+        """Such weights are no longer the model's parameters."""
+        if self.model_config.quantization:
+            self.refuse_call(f"{what} quantized weights", "Use an unquantized checkpoint")
 
     def refuse_call(self, what: str, fix: str) -> None:
         with self.failing_once():

@@ -17,6 +17,7 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from .. import runtime
 from ..backends.cpu import memory
+from ..backends.quantization.config import stored_bytes
 from ..spec_decode import weights
 from ..spec_decode.spec import DraftSpec
 from . import dry_run
@@ -51,7 +52,7 @@ def _in_a_worker(config: VllmConfig) -> Iterator[Finding]:
     current_platform.update_block_size_for_backend(config)
     layers = get_kv_cache_layer_configs(config).values()
     cache_bytes = sum(layer.max_memory_usage_bytes(config) for layer in layers)
-    weight_bytes = sum(weight.nbytes for model in models for weight in model.parameters())
+    weight_bytes = sum(stored_bytes(weight) for model in models for weight in model.parameters())
     yield Finding("models", "layers", "the backend takes them all")
 
     # Safetensors files are mapped, and a copy to the meta device reads nothing.

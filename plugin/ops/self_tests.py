@@ -114,7 +114,7 @@ def _matrix(outputs: int) -> Tensor:
 
 def _groups() -> tuple[Any, ...]:
     matrices = torch.stack([_matrix(outputs) for outputs in (70, 71, 72)])
-    return noise(9, 70), noise(9, 200), matrices, torch.tensor([0, 7, 7, 9])
+    return noise(9, 70), noise(9, 200), torch.tensor([0, 7, 7, 9]), matrices
 
 
 def _attention() -> tuple[Any, ...]:
@@ -125,7 +125,7 @@ def _attention() -> tuple[Any, ...]:
 
 _ARGUMENTS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "verify": _verification,
-    "linear": lambda: (noise(7, 70), noise(7, 200), _matrix(70), None, noise(70)),
+    "linear": lambda: (noise(7, 70), noise(7, 200), noise(70), _matrix(70)),
     "grouped_linear": _groups,
     "rms_norm": lambda: (noise(3, 70), noise(3, 70), noise(3, 70).flip(0), noise(70), 1e-5),
     "silu_and_mul": lambda: (noise(3, 70), noise(3, 140)),

@@ -1,31 +1,114 @@
-"""The formats that a packed weight matrix can be stored in."""
+"""The formats that weights are held in, and a matrix in one of them, whatever its checkpoint."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 
 class WeightFormat(NamedTuple):
-    # As in the option `draft_weights`.
     name: str
-    # What a weight is stored as. None for the dtype of the activations.
-    dtype: torch.dtype | None
-    # Whether weights are integers, with a scale for each output and chunk of inputs. Activations
-    # are then rounded to 16 bits, so that a chunk is summed in integers.
-    is_quantized: bool
+    bits: int
+    # What a CPU rounds the inputs to, so that it can sum integers. 0 if it leaves them as floats.
+    input_bits: int = 0
+    # The code that stands for 0, unless a matrix has zero points of its own.
+    zero: int = 0
 
-    def stored_as(self, activations: torch.dtype) -> torch.dtype:
-        return self.dtype or activations
+    def values(self, codes: Tensor) -> Tensor:
+        """In float32, before the zero point and the scale."""
+        if self == FLOAT8:
+            return codes.view(torch.float8_e4m3fn).float()
+        if self == FLOAT4:
+            sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
+            return torch.cat([sizes, -sizes])[codes.int()]
+        return codes.float()
 
 
-ORIGINAL = WeightFormat("original", None, is_quantized=False)
-INT8 = WeightFormat("int8", torch.int8, is_quantized=True)
+# The dtype of the activations, whatever its width.
+ORIGINAL = WeightFormat("original", 0)
+INT8 = WeightFormat("int8", 8, input_bits=16, zero=128)
+INT4 = WeightFormat("int4", 4, input_bits=8, zero=8)
+# E4M3, and the E2M1 of MXFP4.
+FLOAT8 = WeightFormat("float8", 8)
+FLOAT4 = WeightFormat("float4", 4, input_bits=8)
 
-FORMATS = {it.name: it for it in (ORIGINAL, INT8)}
-_BY_DTYPE = {it.dtype: it for it in FORMATS.values()}
+FORMATS = {it.name: it for it in (ORIGINAL, INT8, INT4, FLOAT8, FLOAT4)}
 
 
-def format_of(weights: Tensor) -> WeightFormat:
-    """An op takes only tensors, so each format is known by a dtype of its own."""
-    return _BY_DTYPE.get(weights.dtype, ORIGINAL)
+class Rounding(NamedTuple):
+    """How to quantize a matrix of floats."""
+
+    format: WeightFormat
+    # The inputs that share a scale.
+    group_size: int
+    has_zeros: bool = False
+
+
+# For a drafter's matrices, and wherever int8 is asked for with no group size.
+TO_INT8 = Rounding(INT8, 128)
+
+
+class StaticInput(NamedTuple):
+    """A calibrated rounding of a layer's inputs, to the int8 x / scale + offset."""
+
+    scale: float
+    offset: int
+
+
+class Quantized(NamedTuple):
+    """weight[n, k] = scales[n, g] * (the value of codes[n, k] - zeros[n, g]), for g = groups[k]."""
+
+    format: WeightFormat
+    # uint8 [outputs, inputs]
+    codes: Tensor
+    # float32 [outputs, groups], both. With no zeros, each is the format's.
+    scales: Tensor
+    zeros: Tensor | None
+    # int64 [inputs]. GPTQ's activation order scatters a group's inputs.
+    groups: Tensor
+    static_input: StaticInput | None = None
+    # float32 [outputs], where a checkpoint has folded the layer's bias into its integers.
+    bias: Tensor | None = None
+
+    def values(self) -> Tensor:
+        zeros = self.format.zero if self.zeros is None else self.zeros[:, self.groups]
+        return (self.format.values(self.codes) - zeros) * self.scales[:, self.groups]
+
+    def part(self, outputs: slice, inputs: slice) -> Quantized:
+        """Of the parts that split the inputs, only the first has the bias."""
+        return self._replace(
+            codes=self.codes[outputs, inputs],
+            scales=self.scales[outputs],
+            zeros=None if self.zeros is None else self.zeros[outputs],
+            groups=self.groups[inputs],
+            bias=None if self.bias is None else self.bias[outputs] * (not inputs.start),
+        )
+
+
+def joined(matrices: Iterable[Quantized]) -> list[Quantized]:
+    """Stacks the outputs of neighbours that treat their inputs alike, as q, k and v mostly do."""
+    runs: list[list[Quantized]] = []
+    for matrix in matrices:
+        if not (runs and _are_alike(runs[-1][0], matrix)):
+            runs.append([])
+        runs[-1].append(matrix)
+    return [_stacked(run) if run[1:] else run[0] for run in runs]
+
+
+def _stacked(run: list[Quantized]) -> Quantized:
+    def field(name: str) -> Any:
+        parts = [getattr(it, name) for it in run]
+        return None if parts[0] is None else torch.cat(parts)
+
+    return run[0]._replace(**{name: field(name) for name in ("codes", "scales", "zeros", "bias")})
+
+
+def _are_alike(one: Quantized, other: Quantized) -> bool:
+    first, second = (
+        (it.format, it.static_input, it.zeros is None, it.bias is None, it.scales.shape[1])
+        for it in (one, other)
+    )
+    return first == second and one.groups.equal(other.groups)

@@ -21,7 +21,9 @@ def announce(config: VllmConfig, backend: str, kernels: str) -> None:
     if in_use(config):
         name, needs, options, *_ = DraftSpec.of(config.speculative_config)
         has_weights = needs.kv_cache or needs.target_features
-        drafter = f"{name} drafter" + f" on {options.draft_weights} weights" * has_weights
+        is_quantized = has_weights and config.speculative_config.draft_model_config.quantization
+        weights = "quantized" if is_quantized else options.draft_weights
+        drafter = f"{name} drafter" + f" on {weights} weights" * has_weights
         k = f"K {'up to' if options.adaptive else '='} {config.num_speculative_tokens}"
         parts += [drafter, k, f"{options.acceptance} acceptance"]
         if not has_weights and heads.num_mtp_modules(config.model_config):

@@ -22,7 +22,9 @@ def replay_calls(folder):
     for (name, *_), (args, kwargs, expected) in builds.records(folder, "call").items():
         if name == "npu_top_k_top_p" and len(args) < 3:
             continue  # Its Meta kernel lacks the schema's default for k, which vllm-ascend uses.
-        actual = getattr(torch_npu, name)(*args, **kwargs)
+        # The cast has a Meta kernel only under its inner name.
+        function = torch.ops.npu._npu_format_cast if "cast" in name else getattr(torch_npu, name)
+        actual = function(*args, **kwargs)
         ours, theirs = (
             [(it.shape, it.dtype) for it in tree_leaves(results) if it is not None][
                 : UNUSED.get(name)
@@ -40,6 +42,9 @@ def check_names():
             if isinstance(node, ast.Attribute):
                 root, *names = ast.unparse(node).split(".")
                 if root in ("torch_npu", "npu") and "".join(names).isidentifier():
+                    if names[0] == "config":  # Its settings can be written, but not read.
+                        assert names[-1] in inspect.getsource(torch.npu.npu_config)
+                        continue
                     functools.reduce(getattr, names, torch.npu if root == "npu" else torch_npu)
                     print("found", names[-1])
     # The runner hands `torch.npu`'s streams to torch's own functions.

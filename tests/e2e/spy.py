@@ -192,8 +192,30 @@ class DraftSpy:
         mock.patch.stopall()
         mock.patch(f"vllm_volley.patch.{patch}.ops").start()
 
-    def weight_dtypes(self):
+    def bits_a_weight(self):
+        """For the target and the drafter: what the MLPs' and experts' last matrices take."""
+
+        def bits(model):
+            held = count = 0
+            for name, layer in model.named_modules():
+                if name.endswith("down_proj"):
+                    product, size = layer.quant_method.product, layer.input_size * layer.output_size
+                    tensors = layer.weight, *product.packed.tensors
+                elif name.endswith("routed_experts"):
+                    product = layer.quant_method.stacks["w2_weight"]
+                    size = layer.w2_weight.shape[:2].numel() * layer.intermediate_size_per_partition
+                    tensors = layer.w2_weight, *product.packed.tensors
+                else:
+                    continue
+                order = product.packed.order
+                held += sum(it.nbytes for it in tensors if it is not order)
+                count += size
+            return 8 * held / count
+
+        return [bits(self.get_model()), bits(self.get_draft_model())]
+
+    def head_formats(self):
         return [
-            str(model.lm_head.quant_method.packed.weights.dtype)
+            model.lm_head.quant_method.product.packed.weight_format
             for model in (self.get_model(), self.get_draft_model())
         ]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from vllm_volley import ops
-from vllm_volley.ops.cpu.packing import pack
+from vllm_volley.ops.cpu.packing import pack, pack_quantized, quantize
 from vllm_volley.ops.registry import Op
-from vllm_volley.ops.weight_formats import FORMATS
+from vllm_volley.ops.weight_formats import FLOAT4, FLOAT8, INT4, INT8, TO_INT8, Quantized, Rounding
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -33,28 +33,63 @@ def strided(dtype, rows, width):
     return randn(dtype, rows, width + 7)[:, 3 : 3 + width]
 
 
+def _random_codes(weight_format, group_size, has_zeros, scatters, weight):
+    """As a checkpoint may have them. Scattered, the groups are cut as a rank's share cuts them."""
+    (outputs, inputs), top = weight.shape, 2**weight_format.bits
+    codes = torch.randint(top, weight.shape, dtype=torch.uint8)
+    if weight_format == FLOAT8:
+        codes[codes & 127 == 127] = 1
+    groups = (
+        torch.randperm(2 * inputs)[:inputs] if scatters else torch.arange(inputs)
+    ) // group_size
+    shape = outputs, int(groups.max()) + 1
+    largest = weight_format.values(torch.tensor([min(top // 2 - 1, 126)]).byte())
+    scales = (torch.randn(shape) / largest / inputs**0.5).bfloat16().float()
+    if not has_zeros:
+        return Quantized(weight_format, codes, scales, None, groups)
+    zeros = torch.randint(top, shape).float() if weight_format.zero else None
+    return Quantized(weight_format, codes, (1.001 * scales).half().float(), zeros, groups)
+
+
+# Each makes a quantized matrix from one of floats.
+QUANTIZED = {
+    "int8": lambda weight: quantize(weight, TO_INT8),
+    "int4": lambda weight: quantize(weight, Rounding(INT4, 32)),
+    "int4 with zeros": lambda weight: quantize(weight, Rounding(INT4, 32, has_zeros=True)),
+    "int4 scattered": partial(_random_codes, INT4, 128, True, True),
+    "int8 in 64s": partial(_random_codes, INT8, 64, True, False),
+    "float8 by channel": partial(_random_codes, FLOAT8, 9999, True, False),
+    "float4": partial(_random_codes, FLOAT4, 32, False, False),
+}
+FORMATS = "original", *QUANTIZED
+
+
 def packed(dtype, outputs, inputs, weight_format="original"):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
-    return pack(weight, weight_format=FORMATS[weight_format])
+    if weight_format == "original":
+        return pack(weight)
+    return pack_quantized(QUANTIZED[weight_format](weight))
 
 
 def linear(dtype, weight_format, rows, inputs, outputs):
-    weights, scales = packed(dtype, outputs, inputs, weight_format)
     return {
         "out": randn(dtype, rows, outputs),
         "x": strided(dtype, rows, inputs),
-        "weights": weights,
-        "scales": scales,
         "bias": randn(dtype, outputs) if rows % 2 else None,
+        **packed(dtype, outputs, inputs, weight_format)._asdict(),
     }
 
 
-def grouped_linear(dtype, counts, inputs, outputs):
+def grouped_linear(dtype, counts, inputs, outputs, weight_format="original"):
+    matrices = [packed(dtype, outputs, inputs, weight_format) for _ in counts]
+    if weight_format == "int4":
+        matrices = [it._replace(order=torch.randperm(inputs).int()) for it in matrices]
+    columns = zip(*(it.tensors for it in matrices), strict=True)
     return {
         "out": randn(dtype, sum(counts), outputs),
         "x": strided(dtype, sum(counts), inputs),
-        "weights": torch.stack([packed(dtype, outputs, inputs).weights for _ in counts]),
         "starts": torch.tensor([0, *counts]).cumsum(0),
+        **matrices[0].map(lambda _: torch.stack(next(columns)))._asdict(),
     }
 
 
@@ -159,12 +194,15 @@ SETTINGS = {
         (weight_format, *shape)
         for weight_format in FORMATS
         for shape in [*LINEAR_SHAPES, (0, 8, 8), (1, 1, 1), (6, 2048, 1024), (2, 128, 64)]
+        if weight_format == "original" or shape[0] not in (13, 32, 101)
     ],
     grouped_linear: [
         ((0, 0), 8, 8),
         ((1,), 5, 3),
         ((2,) * 20, 70, 9),
         ((3, 0, 1, 60, 0), 200, 130),
+        ((3, 0, 1, 60, 0), 192, 130, "int4"),
+        ((2,) * 20, 200, 9, "int8 in 64s"),
     ],
     rms_norm: list(itertools.product((1, 70), (5, 576), (False, True))),
     silu_and_mul: [(1, 5), (3, 64), (40, 1000)],

@@ -25,7 +25,9 @@ VALID = {
         (ops.linear, "x", lambda x: x.T.contiguous().T, "contiguous rows"),
         (ops.linear, "out", lambda out: out[:2], "out must be"),
         (ops.linear, "scales", lambda _: None, "int8 weights need scales"),
-        (ops.linear, "weights", lambda weights: weights.float(), "original weights take no scales"),
+        (ops.linear, "weight_format", lambda _: "original", "original weights take no scales"),
+        (ops.linear, "weight_format", lambda _: "int4", "weights must be"),
+        (ops.linear, "group_size", lambda _: 64, "scales must be"),
         (ops.linear, "bias", lambda bias: bias.half(), "bias must be"),
         (ops.rms_norm, "x", lambda x: x.double(), "float32, bfloat16 or float16"),
         (ops.rotary, "positions", lambda positions: positions + 50, "outside the rotary table"),
@@ -53,10 +55,8 @@ def test_a_bad_argument_is_refused_before_anything_is_written(op, name, spoil, m
 def test_the_best_instruction_set_is_the_one_torch_finds(monkeypatch):
     monkeypatch.delenv("VOLLEY_CPU_ISA", raising=False)
     expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
-    if {"AuthenticAMD", "avx512_bf16", "avx512_vnni"} <= {
-        *Path("/proc/cpuinfo").read_text().split()
-    }:
-        expected = "avx512_amd"
+    if "avx512_vnni" in (words := {*Path("/proc/cpuinfo").read_text().split()}):
+        expected = "avx512_amd" if {"AuthenticAMD", "avx512_bf16"} <= words else "avx512_vnni"
     assert library.chosen() == (expected or "portable")
 
 

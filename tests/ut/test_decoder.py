@@ -35,7 +35,7 @@ def run_op_by_op(layer, hidden, residual, positions, batch):
         return out
 
     def project(projection, x):
-        return apply(ops.linear, projection.outputs, x, *projection.packed, projection.bias)
+        return apply(ops.linear, projection.outputs, x, projection.bias, *projection.packed)
 
     cache = layer.cache.clone()
     normed = apply(ops.rms_norm, WIDTH, hidden, residual, layer.attention_norm, layer.epsilon)

@@ -400,7 +400,7 @@ def test_the_targets_overrides_leave_a_drafters_rotary_settings_right(configure)
         ({"engine": {"block_size": 8}}, "--block-size to a multiple of 16"),
         ({"engine": {"all2all_backend": "deepep_low_latency"}}, "Drop --all2all-backend"),
         ({"engine": {"enable_lora": True}}, "LoRA"),
-        ({"engine": {"quantization": "fp8"}}, "fp8.*unquantized"),
+        ({"engine": {"quantization": "fp8"}}, "fp8 at load.*unquantized"),
         ({"engine": {"enable_prompt_embeds": True}}, "--enable-prompt-embeds"),
     ],
 )

@@ -42,14 +42,53 @@ def test_arguments_too_deep_to_pickle_are_refused_only_where_they_would_be_pickl
     assert len(problems(401)) == workers - 1
 
 
+def in_groups(weights, **group):
+    groups = {"all": {"targets": ["Linear"], "weights": weights, **group}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": groups,
+    }
+
+
+GROUPED = {"num_bits": 4, "strategy": "group", "group_size": 32}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True}
+OTHER_SCHEMES = {
+    "GPTQ of 3 bits": GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 3}}},
+    "GPTQ in the marlin format": GPTQ | {"checkpoint_format": "marlin"},
+    "AWQ for gemv": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMV"},
+    "NVFP4": in_groups(GROUPED | {"type": "float", "strategy": "tensor_group", "group_size": 16}),
+    "compressed-tensors W3A16": in_groups(GROUPED | {"num_bits": 3}),
+    "compressed-tensors with a transform config": in_groups(GROUPED)
+    | {"transform_config": {"a": 1}},
+    "quark": {"quant_method": "quark"},
+}
+
+
 @pytest.mark.parametrize("role", ["target", "drafter"])
-def test_a_quantized_model_is_refused_as_the_target_or_the_drafter(role, configure, tmp_path):
-    quantization = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+def test_another_scheme_is_refused_by_name_with_those_that_work(role, configure, tmp_path):
     paths = {name: make_tiny(tmp_path / name) for name in ("target", "drafter")}
-    add_to_config(paths[role], quantization_config=quantization)
-    message = f"The {role} {paths[role]} cannot run.*fp8 weights. Use an unquantized"
+    for name, quantization in OTHER_SCHEMES.items():
+        add_to_config(paths[role], quantization_config=quantization)
+        message = f"The {role} {paths[role]} cannot run.*support {name}. .*W4A16, GPTQ, AWQ"
+        with pytest.raises(ValueError, match=message):
+            configure({"model": paths["target"]}, method="volley", model=paths["drafter"])
+    add_to_config(paths[role], quantization_config=in_groups(GROUPED | {"actorder": "group"}))
+    configure({"model": paths["target"]}, method="volley", model=paths["drafter"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"quantization": "fp8_per_block"}, "fp8_per_block_static at load.*int4_per_group_32 at"),
+        ({"quantization": "gptq"}, "no quantize_config.json, so it is not quantized"),
+        ({"quantization": "online"}, "online with no --quantization-config"),
+        ({"quantization": "int8_per_channel_weight_only", "load_format": "dummy"}, "format dummy"),
+    ],
+)
+def test_flags_that_cannot_quantize_here_are_refused(flags, message, configure):
     with pytest.raises(ValueError, match=message):
-        configure({"model": paths["target"]}, method="volley", model=paths["drafter"])
+        configure(flags, method="volley")
 
 
 def test_vllms_own_refusal_of_a_drafters_config_names_the_drafter(configure, tmp_path):

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from tests.ut import op_cases
 from vllm_volley import ops
 from vllm_volley.ops.cpu import library
-from vllm_volley.ops.cpu.packing import pack
+from vllm_volley.ops.cpu.packing import pack, pack_quantized, quantize
 from vllm_volley.ops.linear import unpack
-from vllm_volley.ops.weight_formats import FORMATS, INT8
+from vllm_volley.ops.weight_formats import FLOAT8, INT4, TO_INT8, Quantized, Rounding
 
 GUARD = 256
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
@@ -59,22 +59,23 @@ def test_op_survives_torch_compile(case):
 @pytest.mark.parametrize("dtype", op_cases.FLOATS)
 def test_packing_keeps_every_weight(dtype, instruction_set):
     weight = op_cases.randn(dtype, 130, 1203)
-    restored = unpack(*pack(weight))
+    restored = unpack(pack(weight))
     assert torch.equal(restored, F.pad(weight, (0, 5, 0, len(restored) - 130)))
 
 
-@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize("weight_format", op_cases.FORMATS)
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_one_stream_and_four_give_the_same_bits(dtype, weight_format, instruction_set, monkeypatch):
     torch.manual_seed(0)
-    weight, x = op_cases.randn(dtype, 130, 1203), op_cases.randn(dtype, 13, 1203)
+    x = op_cases.randn(dtype, 13, 1203)
     outs, matrices = torch.empty(2, 13, 130, dtype=dtype), []
     for out, streams in zip(outs, (1, 4), strict=True):
         monkeypatch.setattr(library, "num_streams", lambda streams=streams: streams)
-        packed = pack(weight, weight_format=FORMATS[weight_format])
+        torch.manual_seed(1)
+        packed = op_cases.packed(dtype, 130, 1203, weight_format)
         assert len(packed.weights) == streams
-        ops.linear(out, x, *packed, None)
-        matrices.append(unpack(*packed))
+        ops.linear(out, x, None, *packed)
+        matrices.append(unpack(packed))
     assert torch.equal(*outs)
     assert torch.equal(*matrices)
 
@@ -85,16 +86,17 @@ def test_bfloat16_products_are_summed_in_float32(instruction_set):
     x = torch.tensor([[1, 0, 1 + 2**-7, 0, 1, 0, 1, 0]], dtype=torch.bfloat16)
     for shift in (0, 1):
         out = torch.empty(1, 1, dtype=torch.bfloat16)
-        ops.linear(out, x.roll(shift, 1), *pack(weight.roll(shift, 1)), None)
+        ops.linear(out, x.roll(shift, 1), None, *pack(weight.roll(shift, 1)))
         assert out.item() == 2**-14
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 @pytest.mark.parametrize("place", ["input", "weight"])
-def test_rounding_to_integers_does_not_hide_a_fault(place, fault, instruction_set):
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_rounding_to_integers_does_not_hide_a_fault(kind, place, fault, instruction_set):
     x, weight, out = torch.ones(2, 300), torch.ones(2, 300), torch.empty(2, 2)
     (x if place == "input" else weight)[1, 200] = fault
-    ops.linear(out, x, *pack(weight, weight_format=INT8), None)
+    ops.linear(out, x, None, *pack_quantized(op_cases.QUANTIZED[kind](weight)))
     spoiled = out.isnan() if place == "input" else out.isnan().T
     assert spoiled.tolist() == [[False, False], [True, True]]
 
@@ -103,10 +105,49 @@ def test_an_int8_outlier_blurs_only_its_own_chunk(instruction_set):
     torch.manual_seed(0)
     weight = torch.rand(70, 301) * 2 - 1
     weight[5, 0], weight[6] = 1000, 0
-    error = unpack(*pack(weight, weight_format=INT8))[:70, :301] - weight
-    assert error[5, :128].abs().max() <= 1000 / 254
+    error = quantize(weight, TO_INT8).values() - weight
+    assert error[5, :128].abs().max() <= 1000 / 253
     error[5, :128] = 0
-    assert error.abs().max() <= 1.001 / 254
+    assert error.abs().max() <= 1 / 253  # Half a step, with its scale in bfloat16.
+
+
+@pytest.mark.parametrize(("has_zeros", "most"), [(False, 0.082), (True, 0.076)])
+def test_searching_for_a_scale_beats_fitting_the_extremes(has_zeros, most, instruction_set):
+    """On normal weights, fitting the extremes leaves 0.086, or 0.078 with zero points."""
+    torch.manual_seed(0)
+    weight = torch.randn(200, 1000)
+    error = quantize(weight, Rounding(INT4, 32, has_zeros)).values() - weight
+    assert error.square().mean().sqrt() < most
+    assert not quantize(0 * weight, Rounding(INT4, 32, has_zeros)).values().abs().max() > 1e-29
+
+
+@pytest.mark.parametrize("kind", op_cases.QUANTIZED)
+@pytest.mark.parametrize("inputs", [slice(None), slice(40, 300), slice(150, 170)], ids=str)
+def test_any_share_of_the_inputs_multiplies_by_exactly_its_weights(kind, inputs, instruction_set):
+    torch.manual_seed(0)
+    whole = op_cases.QUANTIZED[kind](torch.randn(70, 384))
+    expected = whole.values()[3:, inputs].T
+    out = torch.empty(expected.shape)
+    packed = pack_quantized(whole.part(slice(3, None), inputs))
+    ops.linear(out, torch.eye(len(out)), None, *packed)
+    torch.testing.assert_close(out, expected, atol=1e-6 * expected.abs().max(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", op_cases.QUANTIZED)
+def test_the_largest_codes_and_inputs_do_not_overflow(kind, instruction_set):
+    matrix = op_cases.QUANTIZED[kind](torch.randn(3, 2048))
+    top = {"float8": 126, "float4": 7}.get(matrix.format.name, 2**matrix.format.bits - 1)
+    matrix.codes[:], matrix.scales[:] = top, 1
+    x, out = torch.tensor([[1.0], [-1]]).repeat(1, 2048), torch.empty(2, 3)
+    ops.linear(out, x, None, *pack_quantized(matrix))
+    torch.testing.assert_close(out, x @ matrix.values().T, atol=0.01, rtol=1e-5)
+
+
+def test_every_float8_value_converts_as_in_torch(instruction_set):
+    codes = torch.tensor([[code] for code in range(256) if code & 127 != 127], dtype=torch.uint8)
+    matrix = Quantized(FLOAT8, codes, torch.ones(254, 1), None, torch.tensor([0]))
+    ops.linear(out := torch.empty(1, 254), torch.ones(1, 1), None, *pack_quantized(matrix))
+    assert out.T.equal(codes.view(torch.float8_e4m3fn).float())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -114,7 +155,7 @@ def test_every_half_precision_value_converts_as_in_torch(dtype, instruction_set)
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
     weight = torch.tensor([[1], [1.5], [0.3333], [1e-3], [300]], dtype=dtype)
     out = torch.empty(len(x), len(weight), dtype=dtype)
-    ops.linear(out, x, *pack(weight), None)
+    ops.linear(out, x, None, *pack(weight))
     products = x.float() * weight.float().T
     if instruction_set == "avx512_amd" and dtype == torch.bfloat16:  # It takes subnormals as zero.
         products[(x.abs() < 2**-126) | (products.abs() < 2**-126)] = 0

@@ -29,6 +29,8 @@ BLOCK_SIZE, MAX_DRAFTS = 128, 15
 MAX_REQUESTS, MAX_LENGTH, MAX_HEADS, MAX_GROUP = 4096, 262144, 256, 64
 # npu_grouped_matmul's docs, "group_list".
 MAX_EXPERTS = 1024
+# npu_quant_matmul's docs, and npu_grouped_matmul's.
+MAX_QUANTIZED_SIZE = 65535
 # torch_npu's NpuVariables.h: A2 is 910B1 to 910B4, and A3 is 910_93xx. The plain 910B is older.
 CHIPS = re.compile(r"Ascend910(B\d|_93)")
 SPLIT = "Raise --tensor-parallel-size"
@@ -42,6 +44,10 @@ class AscendLimits(Limits):
     backend = "Ascend"
     # vLLM's model drafters keep a request's length on the device, and FIA takes it as a list.
     host_methods = ("ngram", "ngram_gpu")
+    schemes = (
+        *(f"ModelSlim {kind}" for kind in ("W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC")),
+        "compressed-tensors W8A8",
+    )
 
     def check(self, config: VllmConfig) -> None:
         super().check(config)

@@ -31,6 +31,7 @@ class AscendPlatform(BasePlatform):
     worker = f"{__package__}.worker.AscendWorker"
     attention = f"{__package__}.attention.AscendAttentionBackend"
     latent_attention = f"{__package__}.latent.AscendLatentBackend"
+    products = f"{__package__}.products"
     communicator = f"{backends.__name__}.communicator.Communicator"
     graph_mode = "FULL_DECODE_ONLY"
 

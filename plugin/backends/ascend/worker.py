@@ -50,6 +50,18 @@ class AscendWorker(BaseWorker, SavingWorker):
             return ExactLengthsRunner(self.vllm_config, self.device)
         return super()._make_model_runner()
 
+    def compute_weight_checksums(self) -> dict[str, str]:
+        self.refuse_if_quantized("checksums of")
+        return super().compute_weight_checksums()
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        self.refuse_if_quantized("reloading")
+        super().reload_weights(*args, **kwargs)
+
+    def start_weight_update(self, *args: Any, **kwargs: Any) -> None:
+        self.refuse_if_quantized("updating")
+        super().start_weight_update(*args, **kwargs)
+
     def warm_up(self) -> None:
         warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
         if self.model_runner.needs_cudagraph_capture():

@@ -8,27 +8,28 @@ from torch import Tensor
 
 from ... import ops
 from ..experts import Experts
-from .linear import Stack
 from .parameters import PackedParameter
+from .products import Stack
 
 
 class CpuExperts(Experts):
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.gate_up, self.down = Stack(layer.w13_weight.data), Stack(layer.w2_weight.data)
-        PackedParameter(layer, "w13_weight", self.gate_up.matrices, torch.unbind)
-        PackedParameter(layer, "w2_weight", self.down.matrices, torch.unbind)
+        for name in ("w13_weight", "w2_weight"):
+            if name not in self.stacks:
+                self.stacks[name] = stack = Stack.of(getattr(layer, name).data)
+                PackedParameter(layer, name, stack.matrices, torch.unbind)
 
     def mix(self, layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         chosen, order = experts.flatten().sort()
-        starts = torch.searchsorted(chosen, torch.arange(len(self.down.weights) + 1))
+        starts = torch.searchsorted(chosen, torch.arange(layer.local_num_experts + 1))
         # Another rank's experts are -1, so their rows sort first and are left out.
         held, starts = order[starts[0] :], starts - starts[0]
 
-        gate_up = self.gate_up(x[held // experts.shape[1]], starts)
+        gate_up = self.stacks["w13_weight"](x[held // experts.shape[1]], starts)
         activated = x.new_empty(len(held), gate_up.shape[1] // 2)
         ops.silu_and_mul(activated, gate_up)
         results = x.new_zeros(len(order), x.shape[1])
-        results[held] = self.down(activated, starts)
+        results[held] = self.stacks["w2_weight"](activated, starts)
         # Added in order: `torch.sum` chooses its order by shape, so bits would vary with the batch.
         weighted = results.unflatten(0, experts.shape) * weights[..., None].float()
         return functools.reduce(torch.add, weighted.unbind(1)).to(x.dtype)

@@ -29,6 +29,12 @@ VLLM_CPU_VARIABLES = {
 class CpuLimits(Limits):
     backend = "CPU"
     recurrent_models = ("lfm2",)
+    schemes = (
+        *(f"compressed-tensors {kind}" for kind in ("W8A8", "W8A16", "W4A16")),
+        *("GPTQ", "AWQ", "FP8", "MXFP4"),
+        *(f"int8_per_{kind} at load" for kind in ("channel_static", "group_32")),
+        *(f"int4_per_{kind} at load" for kind in ("group_32", "group_32_asym")),
+    )
 
     def of_engine(self, config: VllmConfig) -> Iterator[Limit]:
         yield from super().of_engine(config)

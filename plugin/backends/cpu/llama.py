@@ -10,6 +10,7 @@ from vllm.model_executor.models import llama
 
 from ...ops.cpu.decoder import Decoder, Layer, Projection
 from ...runtime import logger
+from ..quantization.products import QuantizedLinear
 
 
 class LlamaForCausalLM(llama.LlamaForCausalLM):
@@ -47,12 +48,18 @@ class LlamaForCausalLM(llama.LlamaForCausalLM):
         if type(rotary).forward_native is not RotaryEmbedding.forward_native:
             logger.info("%s has no fused kernel, so layers run one by one.", type(rotary).__name__)
             return None
+        if any(
+            isinstance(getattr(it, "quant_method", 0), QuantizedLinear) for it in self.modules()
+        ):
+            logger.info("A fused matrix is quantized in unlike parts, so layers run one by one.")
+            return None
         return Decoder([_describe(layer) for layer in self.model.layers])
 
 
 def _describe(layer: llama.LlamaDecoderLayer) -> Layer:
     def projection(linear: Any) -> Projection:
-        return Projection(linear.quant_method.packed, linear.bias, linear.quant_method.outputs)
+        product = linear.quant_method.product
+        return Projection(product.packed, linear.bias, product.outputs)
 
     attention = layer.self_attn
     return Layer(

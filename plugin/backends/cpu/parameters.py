@@ -48,7 +48,7 @@ class PackedParameter:
             return self.plain.data
         values = self.plain.new_empty(self.shape)
         for matrix, packed in zip(self.split(values), self.matrices, strict=True):
-            matrix.copy_(unpack(*packed)[: len(matrix), : matrix.shape[1]])
+            matrix.copy_(unpack(packed)[: len(matrix), : matrix.shape[1]])
         return values
 
     def _add_to_state(self, _: Any, state: dict[str, Tensor], prefix: str, __: Any) -> None:

@@ -28,6 +28,7 @@ class CpuPlatform(BasePlatform):
     worker = f"{__package__}.worker.CpuWorker"
     attention = f"{__package__}.attention.CpuAttentionBackend"
     latent_attention = f"{__package__}.latent.CpuLatentBackend"
+    products = f"{__package__}.products"
     communicator = f"{__package__}.communicator.CpuCommunicator"
 
     @classmethod

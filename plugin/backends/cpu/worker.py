@@ -9,7 +9,7 @@ from vllm.distributed import get_tp_group
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 
 from ...ops import cpu
-from ...ops.weight_formats import FORMATS
+from ...ops.weight_formats import TO_INT8
 from ...runtime import logger
 from ...spec_decode import in_use
 from ...spec_decode.options import Options
@@ -40,7 +40,7 @@ class CpuWorker(BaseWorker, SavingWorker):
         if (drafter := self.get_draft_model()) is not None:
             spec = self.speculative_config
             name = Options.of(spec).draft_weights if in_use(self.vllm_config) else "original"
-            pack_model(drafter, spec.draft_model_config, FORMATS[name])
+            pack_model(drafter, spec.draft_model_config, TO_INT8 if name == "int8" else None)
         kernels = f"{cpu.library.chosen()} kernels on {torch.get_num_threads()} threads"
         announce(self.vllm_config, "CPU", kernels)
 
@@ -82,6 +82,7 @@ class CpuWorker(BaseWorker, SavingWorker):
                 return super().apply_model(fn)
 
     def compute_weight_checksums(self) -> dict[str, str]:
+        self.refuse_if_quantized("checksums of")
         checksums = super().compute_weight_checksums
         return self.apply_model(lambda _: checksums())
 

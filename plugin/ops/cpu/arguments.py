@@ -6,8 +6,8 @@ The results hold bare addresses, so the caller keeps the tensors alive.
 import torch
 from torch import Tensor
 
-from ..linear import CHUNK, SLOTS
-from ..weight_formats import format_of
+from ..linear import BLOCK, SLOTS, Packed
+from ..weight_formats import FORMATS, ORIGINAL
 from . import library
 from .library import DTYPES, Batch, Cache, Linear, Rows, active
 
@@ -35,13 +35,13 @@ def address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
 
 
 def rows(name: str, tensor: Tensor, dtype: torch.dtype, count: int, width: int) -> Rows:
-    require(dtype in DTYPES and dtype.is_floating_point, "use float32, bfloat16 or float16")
+    require(dtype in DTYPES, "use float32, bfloat16 or float16")
     _check(name, tensor, dtype, (count, width), width > 0 and tensor.stride(-1) == 1)
     return Rows(tensor.data_ptr(), DTYPES[dtype], count, width, tensor.stride(0))
 
 
 def packed_shape(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[int, int, int, int, int]:
-    """The shape of `Packed.weights`, which depends on the CPU and the instruction set."""
+    """The shape of unquantized `Packed.weights`. It depends on the CPU and the instruction set."""
     require(dtype in DTYPES, "use float32, bfloat16 or float16")
     width, together = active().volley_panel_width(), active().volley_inputs_together(DTYPES[dtype])
     streams, padded = library.num_streams(), inputs + -inputs % (2 * SLOTS)
@@ -49,27 +49,31 @@ def packed_shape(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[int, in
 
 
 def linear(
-    weights: Tensor,
-    scales: Tensor | None,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    inputs: int,
-    outputs: int,
+    packed: Packed, bias: Tensor | None, dtype: torch.dtype, inputs: int, outputs: int
 ) -> Linear:
-    weight_format = format_of(weights)
-    if weight_format.is_quantized == (scales is None):
-        takes = "need" if weight_format.is_quantized else "take no"
-        require(False, f"{weight_format.name} weights {takes} scales")
-    stored = weight_format.stored_as(dtype)
-    streams, panels, _, width, _ = shape = packed_shape(outputs, inputs, stored)
-    chunks = -(-inputs // CHUNK)
+    weights, scales, order, name, group_size = packed
+    streams, panels, _, width, _ = shape = packed_shape(outputs, inputs, dtype)
+    weight_format, number = FORMATS[name], list(FORMATS).index(name)
+    common = None if bias is None else address("bias", bias, dtype, outputs), number, outputs
+    if weight_format == ORIGINAL:
+        require(scales is None and order is None, "original weights take no scales or order")
+        return Linear(address("weights", weights, dtype, *shape), *common, streams)
+    require(scales is not None, f"{name} weights need scales")
+    require(group_size > 0 and group_size % BLOCK == 0, f"a group must be blocks of {BLOCK}")
+    assert scales is not None
+    blocks = -(-(inputs if order is None else len(order)) // BLOCK)
+    depth, groups = blocks * weight_format.bits // streams, -(-blocks * BLOCK // group_size)
+    has_zeros = scales.dtype != torch.bfloat16
+    kind = torch.int32 if has_zeros else torch.bfloat16
     return Linear(
-        address("weights", weights, stored, *shape),
-        None if scales is None else address("scales", scales, torch.float32, panels, chunks, width),
-        None if bias is None else address("bias", bias, dtype, outputs),
-        DTYPES[stored],
-        outputs,
+        address("weights", weights, torch.int32, streams, panels, depth, width, 1),
+        *common,
         streams,
+        address("scales", scales, kind, panels, groups, width),
+        None if order is None else address("order", order, torch.int32, blocks * BLOCK),
+        blocks,
+        group_size // BLOCK,
+        has_zeros,
     )
 
 

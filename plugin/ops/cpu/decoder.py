@@ -95,8 +95,7 @@ class Decoder:
 
     def _describe(self, layer: Layer) -> library.DecoderLayer:
         def linear(projection: Projection, inputs: int, outputs: int) -> library.Linear:
-            weights, scales = projection.packed
-            return arguments.linear(weights, scales, projection.bias, self.dtype, inputs, outputs)
+            return arguments.linear(projection.packed, projection.bias, self.dtype, inputs, outputs)
 
         pages = arguments.cache(layer.cache, self.dtype)
         query_width = layer.qkv.outputs - 2 * pages.num_heads * pages.head_size

@@ -10,8 +10,8 @@ import torch
 from ... import envs
 
 # In the order of `volley_instruction_level`.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_amd")
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_amd")
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -23,7 +23,12 @@ class Rows(Structure):
 
 
 class Linear(Structure):
-    _fields_ = _fields(c_void_p, "weights scales bias") + _fields(c_int64, "dtype outputs streams")
+    _fields_ = (
+        *_fields(c_void_p, "weights bias"),
+        *_fields(c_int64, "format outputs streams"),
+        *_fields(c_void_p, "scales order"),
+        *_fields(c_int64, "blocks group_blocks has_zeros"),
+    )
 
 
 class Cache(Structure):
@@ -63,7 +68,8 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "panel_width": (c_int64, []),
     "inputs_together": (c_int64, [c_int64]),
     "set_threads": (None, [c_int64]),
-    "pack": (None, [c_void_p, c_void_p, _ROWS, c_int64]),
+    "pack": (None, [c_void_p, _ROWS, c_int64]),
+    "quantize": (None, [c_void_p, c_void_p, c_void_p, _ROWS, c_int64, c_int64]),
     "linear": (None, [_ROWS, _ROWS, POINTER(Linear)]),
     "grouped_linear": (c_char_p, [_ROWS, _ROWS, POINTER(Linear), c_void_p, c_int64]),
     "rms_norm": (None, [_ROWS, _ROWS, _ROWS, c_void_p, c_double]),

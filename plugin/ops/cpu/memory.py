@@ -15,6 +15,8 @@ def allocate_together(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> 
     A decoding step reads every weight once, so with small pages it misses the TLB every 4 KiB.
     """
     sizes = [torch.Size(shape).numel() for shape in shapes]
+    if not sizes:
+        return []
     region = mmap.mmap(-1, sum(sizes) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # Linux can be built without huge pages.
         region.madvise(mmap.MADV_HUGEPAGE)

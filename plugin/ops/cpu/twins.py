@@ -1,36 +1,39 @@
 """Each op's call into C++. The reference of the same name documents it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ... import ops
+from ..linear import Packed
 from . import arguments
 from .arguments import address, require, rows
 from .library import Scoring, call
 
 
-def linear(
-    out: Tensor, x: Tensor, weights: Tensor, scales: Tensor | None, bias: Tensor | None
-) -> None:
+def linear(out: Tensor, x: Tensor, bias: Tensor | None, *matrix: Any, **_: Any) -> None:
     (count, inputs), outputs = x.shape, out.shape[-1]
     call(
         "linear",
         rows("out", out, x.dtype, count, outputs),
         rows("x", x, x.dtype, count, inputs),
-        arguments.linear(weights, scales, bias, x.dtype, inputs, outputs),
+        arguments.linear(Packed(*matrix), bias, x.dtype, inputs, outputs),
     )
 
 
-def grouped_linear(out: Tensor, x: Tensor, weights: Tensor, starts: Tensor) -> None:
-    (count, inputs), outputs = x.shape, out.shape[-1]
-    require(weights.is_contiguous(), "the matrices must lie end to end")
+def grouped_linear(out: Tensor, x: Tensor, starts: Tensor, *matrices: Any, **_: Any) -> None:
+    (count, inputs), outputs, stack = x.shape, out.shape[-1], Packed(*matrices)
+    for tensor in stack.tensors:
+        is_whole = tensor.is_contiguous() and len(tensor) == len(stack.weights)
+        require(is_whole, "the matrices must lie end to end")
     call(
         "grouped_linear",
         rows("out", out, x.dtype, count, outputs),
         rows("x", x, x.dtype, count, inputs),
-        arguments.linear(weights[0], None, None, x.dtype, inputs, outputs),
-        address("starts", starts, torch.int64, len(weights) + 1),
-        len(weights),
+        arguments.linear(stack.at(0), None, x.dtype, inputs, outputs),
+        address("starts", starts, torch.int64, len(stack.weights) + 1),
+        len(stack.weights),
     )
 
 

@@ -1,4 +1,4 @@
-"""Opens one file of a drafter's weights, or says what is wrong with it."""
+"""Opens one file of weights, or says what is wrong with it."""
 
 import pickle
 from pathlib import Path
@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 LFS_POINTER = b"version https://git-lfs"
 
 
-def load(file: Path, is_safetensors: bool) -> dict[str, torch.Tensor]:
+def load(file: Path, is_safetensors: bool, role: str = "drafter") -> dict[str, torch.Tensor]:
     """Safetensors files are mapped, not read. Others go through torch's weights-only loader."""
     try:
         return load_file(file) if is_safetensors else torch.load(file, "cpu", weights_only=True)
@@ -26,4 +26,4 @@ def load(file: Path, is_safetensors: bool) -> dict[str, torch.Tensor]:
             )
         else:
             problem = f"is damaged or cut short ({file.stat().st_size} bytes). Download it again"
-        raise ValueError(f"The drafter's file {file} {problem}.") from None
+        raise ValueError(f"The {role}'s file {file} {problem}.") from None

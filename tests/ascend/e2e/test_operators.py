@@ -24,6 +24,7 @@ def test_the_doctor_with_no_model_finds_every_kernel_and_operator_right():
     right = {it["name"] for it in findings if it["detail"].endswith("; matches its reference")}
     assert right > {"triton", "verify", "lay_out_draft", "batch_memcpy", "top_k_top_p"}
     assert right > {"paged_attention", "norm", "activation", "rotary", "experts"}
+    assert right > {"quantized_linear", "quantized_experts"}
     (environment,) = (it["detail"] for it in findings if it["name"] == "environment")
     assert "HCCL_OP_EXPANSION_MODE=" in environment
 
@@ -97,6 +98,14 @@ FAULTS = {
             r"raised RuntimeError at \w+.py:\d+.*only support half or interleave \(op-plugin: Rope",
         ),
     ),
+    "a static offset that is not made up": (
+        altered("npu_quant_matmul", bias=lambda it: 0 * it),
+        ("quantized_linear .*is_static=True", 1, DIFFERS),
+    ),
+    "4-bit products that need no bias": (
+        altered("npu_grouped_matmul", bias=lambda it: [2 * it[0]]),
+        ("quantized_experts .*bits=4", 1, DIFFERS),
+    ),
     "a top-k that stops at 1024": (
         altered("npu_top_k_top_p", k=lambda it: it if it is None else it.clamp(max=1024)),
         ("top_k_top_p ", 1, DIFFERS),
@@ -128,7 +137,11 @@ def count_computed_rows():
     )
     layer = Namespace(w13_weight=gate_up, w2_weight=down, expert_map=object())
     experts = torch.tensor([[1, -1, -1], [-1, 1, 0]]).int().to(NPU)
-    assert AscendExperts.mix(layer, x, torch.ones(2, 3, device=NPU), experts).isfinite().all()
+    assert (
+        AscendExperts.mix(Namespace(stacks={}), layer, x, torch.ones(2, 3, device=NPU), experts)
+        .isfinite()
+        .all()
+    )
     assert computed == [[1, 2], [1, 2]]
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,8 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from .... import ops
 from ....ops.self_tests import expect, noise
-from .. import attention, graphs, latent, layers, sampling
+from ....ops.weight_formats import INT4, INT8, Quantized, StaticInput
+from .. import attention, graphs, latent, layers, products, sampling
 from ..experts import AscendExperts
 from ..limits import BLOCK_SIZE, LATENT_SIZES
 
@@ -139,13 +141,53 @@ def experts(
         w2_weight=down.to(device),
         expert_map=object() if expert_parallel else None,
     )
-    actual = AscendExperts.mix(layer, *(it.to(device) for it in (x, weights, chosen)))
+    method: Any = SimpleNamespace(stacks={})
+    actual = AscendExperts.mix(method, layer, *(it.to(device) for it in (x, weights, chosen)))
     expected = torch.zeros(x.shape)
     for row, choice in (chosen >= 0).nonzero():
         expert = chosen[row, choice]
         gate, up = (gate_up[expert].float() @ x[row].float()).chunk(2)
         expected[row] += weights[row, choice] * (down[expert].float() @ (F.silu(gate) * up))
     expect(actual, expected)
+
+
+def _quantized(bits: int, outputs: int, inputs: int) -> Quantized:
+    weight_format = {4: INT4, 8: INT8}[bits]
+    codes = (noise(outputs, inputs).float().cos() + 1) * (2**bits - 1) / 2
+    scales = (2 + noise(outputs, 1).float().sin()) / (2**bits * inputs**0.5)
+    return Quantized(weight_format, codes.round().byte(), scales, None, torch.zeros(inputs).long())
+
+
+def _in_steps(rows: int, inputs: int) -> Tensor:
+    """Whole numbers up to 127, which every row reaches, so that rounding them loses nothing."""
+    steps = (100 * noise(rows, inputs).float().sin()).round()
+    return steps.index_fill(1, torch.tensor([0]), 127)
+
+
+def quantized_linear(
+    device: torch.device, dtype: torch.dtype, bits: int, is_static: bool, inputs: int, outputs: int
+) -> None:
+    matrix, x = _quantized(bits, outputs, inputs), _in_steps(5, inputs) / 64
+    if is_static:
+        matrix, x = matrix._replace(static_input=StaticInput(1 / 64, 9)), x - 9 / 64
+    else:
+        x[1] /= 4
+    bias = noise(outputs).to(dtype)
+    actual = products.linear(matrix, dtype)(x.to(device, dtype), bias.to(device))
+    expect(actual, x @ matrix.values().T + bias)
+
+
+def quantized_experts(
+    device: torch.device, dtype: torch.dtype, bits: int, inputs: int, outputs: int
+) -> None:
+    """One expert has no rows, and one row is another rank's."""
+    whole, counts = _quantized(bits, 3 * outputs, inputs), [2, 0, 3]
+    matrices = [whole.part(slice(i * outputs, (i + 1) * outputs), slice(None)) for i in range(3)]
+    x = _in_steps(6, inputs) / torch.tensor([64, 128]).repeat(3)[:, None]
+    stack = products.stack([[it] for it in matrices], dtype)
+    actual = stack(x.to(device, dtype), torch.tensor(counts).to(device))
+    pairs = zip(x[:5].split(counts), matrices, strict=True)
+    expect(actual[:5], torch.cat([rows @ matrix.values().T for rows, matrix in pairs]))
 
 
 def top_k_top_p(device: torch.device, vocab_size: int) -> None:

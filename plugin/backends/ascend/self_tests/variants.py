@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
 from .. import layers
 from ..attention import AscendAttention
@@ -53,6 +53,20 @@ def _experts(
         yield _variant(operators.experts, dtype=dtype, **dict(zip(names, values, strict=True)))
 
 
+def _quantized(layer: Any, dtype: torch.dtype) -> Iterator[Variant]:
+    """In each of the checkpoint's schemes, since only its tensors say which one the layer has."""
+    for weight in layer.parameters(recurse=False):
+        for scheme in layer.quant_config.schemes if hasattr(weight, "deferred") else ():
+            outputs, inputs = weight.shape[-2:]
+            sizes = {"dtype": dtype, "bits": scheme.bits, "inputs": inputs, "outputs": outputs}
+            if scheme.bits == 4 and outputs % 8:
+                continue
+            if isinstance(layer, LinearBase):
+                yield _variant(operators.quantized_linear, **sizes, is_static=scheme.is_static)
+            else:
+                yield _variant(operators.quantized_experts, **sizes)
+
+
 def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[Variant]:
     """The model may be on the meta device. Layers that are alike repeat their variants."""
     layer: Any
@@ -76,6 +90,7 @@ def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[
         elif isinstance(layer, MoERunner):
             count, hidden_size, size = layer.routed_experts.w2_weight.shape
             yield from _experts(dtype, count, layer.router.top_k, hidden_size, size)
+        yield from _quantized(layer, dtype)
         for part in layer.children():
             # An activation has no size of its own, but the projection after it has. In a model
             # that vLLM takes from transformers, the activation lies inside a wrapper.
@@ -101,4 +116,9 @@ def typical() -> Iterator[Variant]:
             operators.rotary, dtype=dtype, head_size=128, rotary_size=64, is_neox=is_neox
         )
     yield from _experts(dtype, 32, 8, 2048, 768)
+    sizes = {"dtype": dtype, "inputs": 2048, "outputs": 1536}
+    for bits, is_static in (8, True), (8, False), (4, False):
+        yield _variant(operators.quantized_linear, **sizes, bits=bits, is_static=is_static)
+    for bits in (8, 4):
+        yield _variant(operators.quantized_experts, **sizes, bits=bits)
     yield _variant(operators.top_k_top_p, vocab_size=151936)

@@ -6,7 +6,9 @@ A kernel of vLLM's, or the backend's replacement for it, runs as its NumPy twin,
 
 import functools
 import inspect
+import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -15,6 +17,7 @@ import triton.language as tl
 
 from torch_npu import device, graphs
 
+TESTS = Path(__file__).parents[3]
 _driver = SimpleNamespace(
     is_active=lambda: True,
     get_current_target=lambda: SimpleNamespace(backend="npu"),
@@ -86,4 +89,5 @@ def _on_the_npu(interpret):
 if triton.__version__ != "3.2.0":  # That is triton-ascend, which is here only to compile.
     from triton.runtime.interpreter import InterpretedFunction
 
+    runpy.run_path(str(TESTS / "triton_interpreter.py"))["patch_the_language_once_a_launch"]()
     InterpretedFunction.run = _on_the_npu(InterpretedFunction.run)

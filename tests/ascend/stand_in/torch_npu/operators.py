@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_npu import device
+from torch_npu import device, npu
 from torch_npu.rules import CANN, DOCS, OP_PLUGIN, VLLM_ASCEND, emulated, rules_of
 
 HALVES = torch.float16, torch.bfloat16
@@ -30,6 +30,8 @@ LAYOUTS = [
     "TND_NTD",
 ]
 LAYOUTS += ["BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"]
+# A schema takes a dtype as its number in torch's ScalarType.
+SCALAR_TYPES = {5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
 UNLIMITED = 2**31 - 1
 NAMES = []
 _schemas = Path(os.environ["STAND_IN_SCHEMAS"]).read_text()
@@ -284,14 +286,17 @@ def npu_moe_init_routing_v2(
 
 
 @operator
-def npu_grouped_matmul(x, weight, *, group_list, split_item=0, group_type=None, group_list_type=0):
+def npu_grouped_matmul(
+    x, weight, *, group_list, split_item=0, group_type=None, group_list_type=0, **quantized
+):
     require = rules_of(OP_PLUGIN, "GroupedMatmulKernelNpuOpApi.cpp")
     require(split_item in (0, 1, 2, 3), "split item")
     require(group_type in (-1, 0, 2), "group type")
     emulated(split_item > 1 and group_type == 0 and len(x) == len(weight) == 1, "groups of rows")
     require = rules_of(DOCS, "npu_grouped_matmul")
     (rows,), (matrices,) = x, weight
-    require((rows.ndim, matrices.ndim) == (2, 3) and one_dtype(rows, matrices), "stacked matrices")
+    require((rows.ndim, matrices.ndim) == (2, 3), "stacked matrices")
+    require(quantized or (rows.dtype in FLOATS and one_dtype(rows, matrices)), "one float dtype")
     require(group_list.dtype == torch.int64, "an int64 group list")
     require(contiguous(rows) and (contiguous(matrices) or contiguous(matrices.mT)), "no gaps")
     require(len(matrices) == len(group_list) <= 1024, "a matrix for each of up to 1024 groups")
@@ -300,10 +305,96 @@ def npu_grouped_matmul(x, weight, *, group_list, split_item=0, group_type=None, 
     # The docs want the groups to cover every row. Under expert parallelism the vendor's do not.
     require = rules_of(VLLM_ASCEND, "ops/fused_moe/token_dispatcher.py")
     require((used := int(counts.sum())) <= len(rows), "groups within the rows")
-    groups = zip(rows[:used].split(counts.tolist()), matrices, strict=True)
-    out = rows.new_full((len(rows), matrices.shape[2]), torch.nan)
-    out[:used] = torch.cat([group.float() @ matrix.float() for group, matrix in groups])
-    return [out]
+    groups = rows[:used].split(counts.tolist())
+    if quantized:
+        products = _quantized_groups(groups, matrices, group_list_type, **quantized)
+    else:
+        pairs = zip(groups, matrices, strict=True)
+        products = torch.cat([group.float() @ it.float() for group, it in pairs]).to(rows.dtype)
+    return [
+        torch.cat([products, products.new_full((len(rows) - used, products.shape[1]), torch.nan)])
+    ]
+
+
+def _from_bits(scales):
+    return scales.int().view(torch.float32) if scales.dtype == torch.int64 else scales.float()
+
+
+def _quantized_groups(
+    groups, matrices, list_type, *, scale, per_token_scale, output_dtype, bias=None
+):
+    (scales,), (row_scales,), dtype = scale, per_token_scale, SCALAR_TYPES[output_dtype]
+    require = rules_of(DOCS, "npu_grouped_matmul")
+    require(groups[0].dtype == torch.int8 and row_scales.dtype == torch.float32, "int8 rows")
+    low = 0
+    if matrices.dtype == torch.int32:
+        require = rules_of(VLLM_ASCEND, "quantization/methods/w4a8/w4a8.py")
+        pairs, low = matrices.view(torch.int8), 8
+        matrices = torch.stack([pairs << 4 >> 4, pairs >> 4], -1).flatten(-2)
+        count, _, outputs = matrices.shape
+        require(list_type == 1, "a count for each group")
+        require((scales.dtype, scales.shape) == (torch.int64, (count, 1, outputs)), "int64 scales")
+        require(
+            bias and (bias[0].dtype, bias[0].shape) == (torch.float32, (count, outputs)), "a bias"
+        )
+    else:
+        wanted = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+        require(matrices.dtype == torch.int8 and scales.dtype == wanted, "scales for the output")
+        require(scales.shape == matrices.shape[::2], "a scale for each output")
+        emulated(bias is None, "no bias for 8-bit groups")
+    # With 4-bit weights the rows count as 8 lower, and the bias is to make that up.
+    products = [
+        ((group.double() - low) @ matrix.double()) * _from_bits(own) + (bias[0][i] if bias else 0)
+        for i, (group, matrix, own) in enumerate(zip(groups, matrices, scales, strict=True))
+    ]
+    return (torch.cat(products) * row_scales[: sum(map(len, groups)), None]).to(dtype)
+
+
+@operator
+def npu_format_cast(self, acl_format):
+    """The blocked layout is the device's own affair, so the values stay where they are."""
+    require = rules_of(VLLM_ASCEND, "worker/worker.py and quantization/methods/w8a8")
+    require(npu.config.allow_internal_format, "internal formats turned on")
+    require(contiguous(self) and self.dtype == torch.int8, "contiguous int8")
+    emulated(acl_format == 29, "FRACTAL_NZ")
+    return self.clone()
+
+
+@operator
+def npu_dynamic_quant(input):
+    require = rules_of(DOCS, "npu_dynamic_quant")
+    require(input.dtype in HALVES and input.ndim > 1, "rows in float16 or bfloat16")
+    scales = input.float().abs().amax(-1) / 127
+    return (input / scales[..., None]).nan_to_num().round().to(torch.int8), scales
+
+
+@operator
+def npu_quantize(self, scales, zero_points, dtype, axis=1, div_mode=True):
+    emulated(not div_mode and axis == -1, "multiplying along the last axis")
+    require = rules_of(VLLM_ASCEND, "quantization/methods/w8a8/w8a8_static.py")
+    require(SCALAR_TYPES[dtype] == torch.qint8, "qint8")
+    require(one_dtype(self, scales, zero_points), "one dtype")
+    require(scales.shape == zero_points.shape == self.shape[-1:], "a scale for each input")
+    return (self.float() * scales + zero_points).round().clamp(-128, 127).to(torch.int8)
+
+
+@operator
+def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None):
+    require, dtype = rules_of(DOCS, "npu_quant_matmul"), SCALAR_TYPES[output_dtype]
+    require(x1.dtype == x2.dtype == torch.int8 and x1.numel(), "int8, and not empty")
+    require(max(x1.shape[-1], x2.shape[-1]) <= 65535, "last sides of at most 65535")
+    require(scale.shape == x2.shape[1:], "a scale for each output")
+    is_static_half = dtype == torch.float16 and pertoken_scale is None
+    kinds = {torch.float32, torch.int64 if is_static_half else torch.float32}
+    require(scale.dtype in kinds, "scales that suit the output")
+    emulated(bias is None or bias.dtype == torch.int32, "an int32 bias")
+    sums = x1.double() @ x2.double() + (0 if bias is None else bias)
+    if pertoken_scale is not None:
+        require(
+            (pertoken_scale.dtype, len(pertoken_scale)) == (torch.float32, len(x1)), "row scales"
+        )
+        sums *= pertoken_scale[:, None]
+    return (sums * _from_bits(scale)).to(dtype)
 
 
 @operator

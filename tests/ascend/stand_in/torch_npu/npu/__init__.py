@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import types
 
 import torch
 
@@ -10,6 +11,8 @@ from torch_npu.graphs import NPUGraph, Stream, graph
 from torch_npu.npu import utils
 
 __all__ = ["NPUGraph", "Stream", "graph", "utils"]
+
+config = types.SimpleNamespace(allow_internal_format=False)
 
 
 def is_available():

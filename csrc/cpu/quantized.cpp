@@ -1,0 +1,250 @@
+// The matrix product for weights of 8 or 4 bits. `Packed` in plugin/ops/linear.py has the layout.
+//
+// A weight is scale * (code - zero). For integer codes, each span of a row of x is rounded to
+// integers with a scale of its own, and summed exactly. Its share of the output is then
+//
+//   scale * (x's scale * sum(code * x's integers) - zero * sum(x)).
+//
+// Spans are added in float32, in order. A tile of rows passes over a whole panel at a time.
+#include <numeric>
+
+#include "packed.h"
+
+namespace volley {
+namespace {
+
+constexpr int kPrefetchBytes = 1024;
+
+template <Format F>
+constexpr bool kHasNibbles = F == kInt4 || F == kFloat4;
+// The 32-bit words that hold an output's codes for a block.
+template <Format F>
+constexpr int kWords = kHasNibbles<F> ? kBlock / 8 : kBlock / 4;
+// A word is multiplied in parts: two of four bytes, two of two 16-bit integers, or four floats.
+template <Format F>
+constexpr int kParts = F == kFloat8 ? 4 : 2;
+
+// A block of one row of x. `scale` and `total` are those of its span.
+template <Format F>
+struct Inputs {
+  int32_t parts[kWords<F>][kParts<F>];
+  float scale, total;
+};
+
+// The blocks in a span. 8-bit inputs need a scale for each, and a longer span could overflow.
+template <Format F>
+int span_of(const Linear& layer) {
+  return kHasNibbles<F> ? 1 : std::gcd(layer.group_blocks, int64_t(kChunk / kBlock));
+}
+
+// Reads `count` inputs from `begin`, in the matrix's order. Its padding is zeros.
+template <class T>
+void gather(float* to, const T* x, int64_t width, const int32_t* order, int64_t begin, int count) {
+  for (int64_t k = begin; k < begin + count; k += kLanes, to += kLanes) {
+    if (order) {
+      T chosen[kLanes];
+      for (int i = 0; i < kLanes; ++i) chosen[i] = uint32_t(order[k + i]) < width ? x[order[k + i]] : T{};
+      store(to, load(chosen));
+    } else {
+      store(to, k < width ? load(x + k, width - k) : Vec{});
+    }
+  }
+}
+
+// Fills a span's blocks, which lie `stride` apart. An infinity or a NaN ends up in `total`.
+template <Format F>
+void round_span(Inputs<F>* to, int stride, const float* values, int blocks) {
+  alignas(kCacheLine) uint32_t bits[kChunk];
+  float scale = 0x1p60f, total = 0;
+  if constexpr (F == kFloat8) {
+    // `decode` leaves a weight 2^120 times too small. Half of that is made up here.
+    for (int k = 0; k < blocks * kBlock; k += kLanes) write(bits + k, load(values + k) * scale);
+  } else {
+    Vec tops = splat(1e-30f), totals = {};
+    for (int k = 0; k < blocks * kBlock; k += kLanes) tops = larger(tops, magnitude(load(values + k)));
+    scale = max_lane(tops) / (kHasNibbles<F> ? 127 : 32767);
+    for (int k = 0; k < blocks * kBlock; k += kLanes) {
+      const Vec shifted = load(values + k) / scale + kWhole;
+      write(bits + k, shifted);
+      totals += shifted - kWhole;
+    }
+    if constexpr (F == kFloat4) scale /= 2;  // `decode` doubles a weight.
+    total = scale * sum_lanes(totals);
+  }
+  for (const uint32_t* from = bits; from < bits + blocks * kBlock; from += kBlock, to += stride) {
+    if constexpr (F == kFloat8) {
+      std::memcpy(to->parts, from, sizeof to->parts);
+    } else if constexpr (F == kInt8) {
+      for (int word = 0; word < kWords<F>; ++word)
+        for (int part = 0; part < 2; ++part)
+          to->parts[word][part] = (from[4 * word + part] & 0xffff) | from[4 * word + part + 2] << 16;
+    } else {
+      uint8_t bytes[kBlock];
+      for (int k = 0; k < kBlock; ++k) bytes[k] = from[k];
+      std::memcpy(to->parts, bytes, kBlock);
+    }
+    to->scale = scale, to->total = total;
+  }
+}
+
+// Lays x out as [tiles, blocks, the tile's rows], the order that it is read in.
+template <Format F>
+void prepare(void* to, const Rows& x, int64_t first, int height, const Linear& layer) {
+  const int span = span_of<F>(layer);
+  each_tile(height, [&](int, int top, int count) {
+    for (int r = 0; r < count; ++r)
+      for (int64_t block = 0; block < layer.blocks; block += span) {
+        const int blocks = least(span, layer.blocks - block);
+        float values[kChunk];
+        with_float_type(x.dtype, [&](auto type) {
+          gather(values, row<decltype(type)>(x, first + top + r), x.width, layer.order,
+                 block * kBlock, blocks * kBlock);
+        });
+        round_span(static_cast<Inputs<F>*>(to) + top * layer.blocks + block * count + r, count,
+                   values, blocks);
+      }
+  });
+}
+
+template <Format F>
+VOLLEY_INLINE auto decode(Words words, int part) {
+  if constexpr (F == kFloat8) {
+    // The sign stays on top, and the other seven bits straddle float32's exponent and fraction.
+    return (Vec)((Words)((Ints)(words << (24 - 8 * part)) >> 4) & 0x87f00000);
+  } else if constexpr (F == kInt8) {
+    return (Ints)(part ? (Words)((UnsignedPairs)words >> 8) : words & 0x00ff00ff);
+  } else {
+    const Ints nibbles = (Ints)(words >> 4 * part & 0x0f0f0f0f);
+    // Twice each value, plus 12, so that they are unsigned integers too.
+    constexpr uint8_t kLevels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return F == kFloat4 ? look_up(kLevels, nibbles) : nibbles;
+  }
+}
+
+template <Format F, class Sum>
+VOLLEY_INLINE Sum add_products(Sum weights, const int32_t* part, Sum sum) {
+  if constexpr (F == kFloat8) return fma(splat(read<float>(part)), weights, sum);
+  else if constexpr (F == kInt8) return dot_pairs(*part + Ints{}, weights, sum);
+  else if constexpr (F == kInt4) return dot_small_quads(weights, *part + Ints{}, sum);
+  else return dot_quads(weights, *part + Ints{}, sum);
+}
+
+struct Panel {
+  const uint32_t* words;
+  const char* scales;
+  int64_t slot_stride, round_stride;
+  int blocks, group_blocks, span;
+  bool has_zeros;
+};
+
+// sums[Height, kPanel] += x . panel, prefetching `share` bytes a round from `ahead` for each slot.
+template <Format F, int Height>
+__attribute__((noinline)) void multiply_tile(float* sums, const Inputs<F>* x, const Panel panel,
+                                             uintptr_t ahead, int share) {
+  using Sum = decltype(decode<F>(Words{}, 0));
+  const uint32_t* words = panel.words;
+  const char* scales = panel.scales;
+  for (int left = panel.blocks, left_in_group = panel.group_blocks; left > 0;) {
+    const int span = kHasNibbles<F> ? 1 : std::min(panel.span, left);
+    Sum sum[Height][kTileVectors] = {};
+    for (const Inputs<F>* end = x + span * Height; x < end; x += Height) {
+#pragma GCC unroll 1
+      for (int round = 0; round < kWords<F> / kSlots; ++round) {
+        VOLLEY_UNROLL
+        for (int slot = 0; slot < kSlots; ++slot) {
+          VOLLEY_UNROLL
+          for (size_t line = 0; line < kPanel * sizeof *words; line += kCacheLine)
+            prefetch(ahead + slot * panel.slot_stride * sizeof *words + line);
+          VOLLEY_UNROLL
+          for (int part = 0; part < kParts<F>; ++part) {
+            Sum weights[kTileVectors];
+            VOLLEY_UNROLL
+            for (int v = 0; v < kTileVectors; ++v)
+              weights[v] = decode<F>(read<Words>(words + slot * panel.slot_stride + v * kLanes), part);
+            VOLLEY_UNROLL
+            for (int r = 0; r < Height; ++r) {
+              VOLLEY_UNROLL
+              for (int v = 0; v < kTileVectors; ++v) {
+                const int32_t* inputs = &x[r].parts[round * kSlots + slot][part];
+                sum[r][v] = settled(add_products<F>(weights[v], inputs, sum[r][v]));
+              }
+            }
+            if constexpr (Height > 3) forget_loads();
+          }
+        }
+        words += panel.round_stride;
+        ahead += share;
+      }
+    }
+
+    VOLLEY_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      Vec scale, zero = splat(F == kInt8 ? 128 : F == kInt4 ? 8 : 12);
+      if (panel.has_zeros) {
+        const Words both = read<Words>(scales + v * sizeof(Words));
+        scale = (Vec)(both & 0xffffff00);
+        if constexpr (F != kFloat4) zero = to_floats((Ints)(both & 0xff)) * (F == kInt4 ? 0x1p-4f : 1);
+      } else {
+        scale = load(reinterpret_cast<const BFloat16*>(scales) + v * kLanes);
+      }
+      VOLLEY_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        const Inputs<F>& inputs = x[r - Height];
+        Vec share;
+        if constexpr (F == kFloat8) {
+          share = sum[r][v] * inputs.scale;
+        } else {
+          const Ints exact = F == kInt4 ? total_of_small_quads(sum[r][v]) : sum[r][v];
+          share = fma(-zero, splat(inputs.total), to_floats(exact) * inputs.scale);
+        }
+        float* at = sums + r * kPanel + v * kLanes;
+        store(at, fma(share, scale, load(at)));
+      }
+    }
+    left -= span;
+    if (!(left_in_group -= span)) {
+      left_in_group = panel.group_blocks;
+      scales += kPanel * (panel.has_zeros ? 4 : 2);
+      for (int line = 0; line < kPanel * 4; line += kCacheLine) prefetch(uintptr_t(scales) + kPrefetchBytes + line);
+    }
+  }
+}
+
+template <Format F>
+void multiply(float* sums, const void* x, int height, int64_t, const Linear& layer, int64_t index) {
+  const int rounds = layer.blocks * kWords<F> / kSlots, tiles = ceil_div(height, kTileRows);
+  const Layout layout(layer.outputs, rounds, layer.streams);
+  const Panel panel = {static_cast<const uint32_t*>(layer.weights) + layout.start(index, 0),
+                       layer.scales + index * panel_scale_bytes(layer),
+                       layout.slot_stride,
+                       layout.round_stride,
+                       int(layer.blocks),
+                       int(layer.group_blocks),
+                       span_of<F>(layer),
+                       layer.has_zeros != 0};
+  // Several tiles share the fetching of the next panel, so that memory stays busy.
+  const int round_bytes = layout.round_stride * sizeof(uint32_t), share = ceil_div(round_bytes, tiles);
+  const uintptr_t ahead = uintptr_t(panel.words) + (tiles > 1 ? rounds : kChunk / kSlots / 2) * round_bytes;
+  each_tile(height, [&](int tile, int top, int count) {
+    with_tile_rows(count, [&](auto rows) {
+      multiply_tile<F, rows()>(sums + top * kPanel, static_cast<const Inputs<F>*>(x) + top * layer.blocks,
+                               panel, ahead + tile * share * rounds, share);
+    });
+  });
+}
+
+template <Format F>
+Product product(const Linear& layer) {
+  const int64_t words = ceil_div(layer.outputs, kPanel) * kPanel * layer.blocks * kWords<F>;
+  return {words * 4, layer.blocks * int64_t(sizeof(Inputs<F>)), prepare<F>, multiply<F>};
+}
+
+}  // namespace
+
+Product quantized_product(const Linear& layer) {
+  if (layer.format == kInt8) return product<kInt8>(layer);
+  if (layer.format == kInt4) return product<kInt4>(layer);
+  return layer.format == kFloat8 ? product<kFloat8>(layer) : product<kFloat4>(layer);
+}
+
+}  // namespace volley

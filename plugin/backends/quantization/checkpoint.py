@@ -1,0 +1,95 @@
+"""Goes through a checkpoint, and presents each quantized matrix as one unquantized weight."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...spec_decode.formats.files import load
+from .readers import Matrix, Scheme, Stored, misfit
+
+# A layer that has one of these is quantized.
+SIGNS = {"qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv", "deq_scale"}
+# Calibration for what stays in 16 bits here, or is rounded more finely than it was calibrated.
+CALIBRATION = {"input_scale", "input_zero_point", "output_scale", "activation_scale", "kv_scale"}
+CALIBRATION |= {f"{it}_{part}" for it in "qkv" for part in ("scale", "zero_point")}
+# A mapped file stays in memory as far as it has been read, so it is mapped afresh this often.
+MOST_MAPPED_BYTES = 1 << 28
+
+
+class Source(NamedTuple):
+    name: str
+    matrix: Matrix
+
+
+def source_of(tensor: Tensor) -> Source | None:
+    """For a placeholder, or any view of one."""
+    return getattr(tensor.untyped_storage(), "source", None) if tensor.is_meta else None
+
+
+class Checkpoint:
+    def __init__(
+        self, files: Sequence[str], is_safetensors: bool, schemes: Sequence[Scheme], role: str
+    ) -> None:
+        self.is_safetensors, self.schemes, self.role = is_safetensors, schemes, role
+        self.opened: dict[str, dict[str, Tensor]] = {}
+        self.mapped_bytes = 0
+        self.homes = {name: file for file in files for name in self._open(file)}
+        # The name of the tensor that was handed out last, and the calibration that was left out.
+        self.latest = ""
+        self.left_out: set[str] = set()
+
+    def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """A quantized matrix comes as a placeholder on the meta device. See `source_of`."""
+        layers: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in sorted(self.homes):
+            layer, _, part = name.rpartition(".")
+            layers[layer][part] = name
+        for layer, names in layers.items():
+            stored = Stored(layer, {part: self._tensor(name) for part, name in names.items()})
+            weight = stored.tensors.get("weight")
+            if SIGNS & stored.unused or (weight is not None and weight.itemsize == 1):
+                stored, matrix = self._read(stored)
+                main = next(it for it in ("qweight", "weight_packed", "weight") if it in stored)
+                placeholder = torch.empty(matrix.outputs, matrix.inputs, dtype=dtype, device="meta")
+                self.latest = names[main]
+                vars(placeholder.untyped_storage())["source"] = Source(self.latest, matrix)
+                yield f"{layer}.weight", placeholder
+            self.left_out |= stored.unused & CALIBRATION
+            for part in sorted(stored.unused - CALIBRATION):
+                self.latest, tensor = names[part], stored.tensors[part]
+                if tensor.itemsize == 1 and tensor.ndim > 1 and tensor.dtype != torch.bool:
+                    stored.refuse(part, "is quantized in a layout that Volley does not read")
+                yield self.latest, tensor
+
+    def _read(self, layer: Stored) -> tuple[Stored, Matrix]:
+        """By the first of the config's schemes that fits. If none does, the nearest says why."""
+        part = min(SIGNS & layer.unused, default="weight")
+        failures = [(99, misfit(f"{layer.layer}.{part}", "has no scheme in the config"))]
+        for scheme in self.schemes:
+            if scheme.reader is None or layer.layer not in (scheme.layers or [layer.layer]):
+                continue
+            stored = Stored(layer.layer, layer.tensors)
+            try:
+                matrix = scheme.reader(stored)
+                if stray := stored.unused - CALIBRATION - {"bias"}:
+                    stored.refuse(min(stray), f"has no place in this {scheme.name} layer")
+                return stored, matrix
+            except ValueError as error:
+                failures.append((len(stored.unused), error))
+        raise min(failures, key=lambda it: it[0])[1]
+
+    def _tensor(self, name: str) -> Tensor:
+        if self.mapped_bytes > MOST_MAPPED_BYTES and self.is_safetensors:
+            self.opened, self.mapped_bytes = {}, 0
+        tensor = self._open(self.homes[name])[name]
+        self.mapped_bytes += tensor.nbytes
+        return tensor
+
+    def _open(self, file: str) -> dict[str, Tensor]:
+        if file not in self.opened:
+            self.opened[file] = load(Path(file), self.is_safetensors, self.role)
+        return self.opened[file]
