@@ -1,6 +1,6 @@
 """Measures a server's peak memory, from start-up through a long prompt and concurrent requests.
 
-    python benchmarks/memory.py TARGET [--drafter DRAFTER] [--kv-cache-gib 2] [--bits B SERVER FLAGS]
+    python benchmarks/memory.py TARGET [--drafter DRAFTER] [--kv-cache-gib 2] [--bits B] [FLAGS]
 
 The bound it is compared with is 1.25 times the checkpoints, plus the KV cache, plus 3 GiB.
 For a target of 16 bits that the flags quantize at load, it counts B bits a weight.

@@ -36,9 +36,10 @@ def train(name, model, logits_and_labels, steps):
             torch.manual_seed(0)
             _optimise(model, logits_and_labels, steps)
         file.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(model.state_dict(), partial := file.with_suffix(f".{os.getpid()}"))
+        torch.save(list(model.parameters()), partial := file.with_suffix(f".{os.getpid()}"))
         partial.replace(file)
-    model.load_state_dict(torch.load(file))
+    for weight, trained in zip(model.parameters(), torch.load(file), strict=True):
+        weight.data = trained.data
     return model
 
 

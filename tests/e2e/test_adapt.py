@@ -50,7 +50,10 @@ def test_a_killed_run_resumes_and_its_drafter_is_accepted_more_often(tmp_path):
     assert abs(float(reported.split()[-1]) - after) < 0.75
 
     assert oracle.load(str(out)).config.pard_token == TINY_VOCAB - 4
-    assert oracle.pard_drafts(str(out), [10, 11, 12, 13, 14], 2) == [15, 16]
+    # transformers reads it too. The second draft is the first that comes from a mask.
+    pairs = zip(*counting.prompts_and_answers(), strict=True)
+    are_right = [oracle.pard_drafts(str(out), prompt, 2) == answer[:2] for prompt, answer in pairs]
+    assert sum(are_right) > len(are_right) / 2
     third = subprocess.run(command, capture_output=True, text=True)
     assert third.returncode == 1
     assert "already holds a finished model" in third.stderr

@@ -113,6 +113,7 @@ def test_saving_is_refused_if_one_rank_lacks_the_memory_to_unpack(running, tmp_p
 
 def test_experts_over_data_parallel_ranks_are_not_saved_over_one_another():
     worker = mock.Mock(limits=limits)
+    worker.model_config.quantization = None
     worker.parallel_config.data_parallel_size, worker.model_config.is_moe = 2, False
     SavingWorker.check_saving(worker)
     worker.model_config.is_moe = True

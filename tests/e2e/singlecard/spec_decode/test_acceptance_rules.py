@@ -143,7 +143,7 @@ def test_exact_yields_nine_tenths_of_rejections_tokens_a_step(target, tmp_path):
 def test_typical_keeps_a_draft_if_it_is_likely_enough_and_else_samples(
     target, plain, tmp_path, capfd
 ):
-    drafter, prompts = language_model(tmp_path, **PARD), tiny_prompts([4, 9, 17, 30])
+    drafter, prompts = language_model(tmp_path, **PARD), tiny_prompts([4, 9, 17, 30] * 2)
     spec = {
         "method": "draft_model",
         "model": drafter.path,
