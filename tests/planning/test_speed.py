@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.planning.simulator import DEVICES, GOOD, USELESS, Engine
+from tests.planning.simulator import ANSWERS, DEVICES, GOOD, USELESS, Engine
 
 pytestmark = pytest.mark.parametrize("name", DEVICES)
 SEEDS = range(20)
@@ -48,7 +48,7 @@ def test_a_skipped_drafter_comes_back_when_the_text_is_predictable_again(name, l
         before = engine.num_draft_steps
         engine.run(load, 300, [USELESS])
         assert engine.num_draft_steps - before < 45
-        engine.run(load, 700)
+        engine.run(load, ANSWERS[1])  # An answer under way may be too far ahead to catch up on.
         assert against_the_best(engine.run(load, 200)) > 0.95
 
 

@@ -27,6 +27,8 @@ DOUBT = 0.2
 NEAR_TIE = 1.04
 # How many steps' time may go on catching up: to settle a doubt, and otherwise beyond the credit.
 PAUSE_IN_DOUBT, LONGEST_PAUSE = 1.5, 0.5
+# Catching up is the dear part of a probe, so one goes on until it has drafted so many times.
+LEAST_SAMPLES = 3
 
 # The ways of exploring while the engine drafts, which take turns.
 NO_DRAFTS, LONGER, SHORTER, OTHER_SHAPE = MOVES = range(4)
@@ -35,6 +37,7 @@ NO_DRAFTS, LONGER, SHORTER, OTHER_SHAPE = MOVES = range(4)
 class Explorer:
     def __init__(self, num_widths: int) -> None:
         self.credit, self.num_steps, self.plain_steps_left = 0.0, 0, 0
+        self.samples_owed = 0
         self.moves = itertools.cycle(MOVES)
         # By load, where batches within a factor of two count as one: the steps that each width has
         # had, with the same K for all and without.
@@ -77,7 +80,9 @@ class Explorer:
         is_in_doubt = (
             option != PLAIN and forecast.speeds[option] * hope[option] > forecast.speeds[PLAIN]
         )
-        if not (is_in_doubt or self.credit > 0):
+        owed, self.samples_owed = self.samples_owed, 0
+        may_probe = self.credit > 0 or owed
+        if not (is_in_doubt or may_probe):
             return lengths
 
         each, _ = forecast.prefill_seconds(max(missing.sum(), 1))
@@ -87,8 +92,10 @@ class Explorer:
             return forecast.lengths(option)[: len(missing)]
         # Otherwise it samples acceptance on the requests that are quickest to catch up.
         order = pauses.argsort(kind="stable")
-        chosen = order[pauses[order].cumsum() <= self.credit + LONGEST_PAUSE]
-        if self.credit > 0 and len(chosen):
+        chosen = order[pauses[order].cumsum() <= max(self.credit, 0) + LONGEST_PAUSE]
+        if may_probe and len(chosen):
+            wanted = owed or LEAST_SAMPLES * bool(missing[chosen].any())
+            self.samples_owed = max(wanted - len(chosen), 0)
             lengths[chosen] = forecast.widths[option[1]]
             self._charge(forecast.steps_lost_on(lengths, bool(missing.any())), pauses[chosen].sum())
         return lengths
