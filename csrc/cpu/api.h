@@ -65,6 +65,26 @@ struct Scoring {
   double soft_cap;  // 0 for none
   int64_t window;   // how many tokens a row sees, itself included; 0 for all
   int64_t causal;   // if 0, it also sees the rows after it, as far as the window reaches
+  const float* sinks;  // [heads], or null: a score that takes its share of softmax, and has no value
+};
+
+// `StateBatch` in plugin/ops/recurrent.py.
+struct StateBatch {
+  const int32_t* query_start_loc;  // [num_reqs + 1]
+  const int32_t* blocks;           // [num_reqs, width]
+  const int32_t* resumes;          // [num_reqs]
+  const int32_t* num_saved;        // [num_reqs]
+  int64_t num_reqs;
+  int64_t width;
+};
+
+struct DeltaLayer {
+  const float* log_rate;    // [heads]
+  const float* step_bias;   // [heads]
+  const void* norm_weight;  // [value_size] in the activations' dtype
+  int64_t key_size;
+  int64_t value_size;
+  double epsilon;
 };
 
 struct DecoderLayer {
@@ -97,7 +117,7 @@ VOLLEY_API void volley_linear(const Rows& out, const Rows& x, const Linear& laye
 VOLLEY_API const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& first,
                                              const int64_t* starts, int64_t num_groups);
 VOLLEY_API void volley_rms_norm(const Rows& out, const Rows& x, const Rows* residual,
-                                const void* weight, double epsilon);
+                                const void* weight, double epsilon, int64_t plus_one);
 VOLLEY_API void volley_silu_and_mul(const Rows& out, const Rows& x);
 VOLLEY_API const char* volley_rotary(const Rows& x, const int64_t* positions, const Rows& cos_sin,
                                      int64_t head_size);
@@ -106,6 +126,14 @@ VOLLEY_API const char* volley_write_kv(const Cache& cache, const Rows& key, cons
 VOLLEY_API const char* volley_paged_attention(const Rows& out, const Rows& query,
                                               const Cache& cache, const Batch& batch,
                                               const Scoring& scoring);
+// In these two, `states` has a row for each block.
+VOLLEY_API const char* volley_causal_conv(const Rows& out, const Rows& x, const Rows& weight,
+                                          const void* bias, int64_t with_silu, const Rows& states,
+                                          const StateBatch& batch);
+VOLLEY_API const char* volley_gated_delta_rule(const Rows& out, const Rows& qkv, const Rows& gate,
+                                               const Rows& strength, const Rows& step,
+                                               const DeltaLayer& layer, const Rows& states,
+                                               const StateBatch& batch);
 VOLLEY_API const char* volley_batch_memcpy(const int64_t* sources, const int64_t* destinations,
                                            const int64_t* sizes, int64_t count);
 // `batches` and `slot_mappings` have an entry for each layer.

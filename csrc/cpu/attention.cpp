@@ -93,12 +93,12 @@ void score(float* scores, int64_t stride, const float* queries, int64_t query_st
 
 // Turns scores into softmax's numerators, zero outside `seen`, and returns its denominator. A
 // position always falls in the same lane, so the sum does not depend on where the tile starts or ends.
-float softmax(float* scores, int64_t length, Span seen, float soft_cap) {
+float softmax(float* scores, int64_t length, Span seen, float soft_cap, float sink) {
   if (soft_cap)
     for (int p = seen.begin; p < seen.end; ++p) scores[p] = soft_cap * std::tanh(scores[p] / soft_cap);
   std::fill(scores, scores + seen.begin, -INFINITY);
   std::fill(scores + seen.end, scores + length, -INFINITY);
-  Vec tops = splat(-INFINITY), total = {};
+  Vec tops = splat(sink), total = {};
   for (int64_t p = 0; p < length; p += kLanes) {
     const Vec value = load(scores + p);
     tops = value > tops ? value : tops;
@@ -109,7 +109,7 @@ float softmax(float* scores, int64_t length, Span seen, float soft_cap) {
     store(scores + p, weight);
     total += weight;
   }
-  return sum_lanes(total);
+  return sum_lanes(total) + exp(splat(sink - top))[0];
 }
 
 // Writes `Width` vectors of each output from dimension `from`: the weighted mean of the values.
@@ -186,9 +186,11 @@ void attend(const Rows& out, const Rows& query, const Cache& cache, const Batch&
   }
   score<T, Height>(scores, length, queries, query_stride, context, origin, span.end);
   float totals[Height];
-  for (int r = 0; r < Height; ++r)
+  for (int r = 0; r < Height; ++r) {
+    const int64_t head = tile.head * group + (tile.first + r) % group;
     totals[r] = softmax(scores + r * length, length, {seen[r].begin - origin, seen[r].end - origin},
-                        scoring.soft_cap);
+                        scoring.soft_cap, scoring.sinks ? scoring.sinks[head] : -INFINITY);
+  }
   int64_t d = 0;
   for (; d + kTileVectors * kLanes <= head_size; d += kTileVectors * kLanes)
     mix<T, Height, kTileVectors>(outs, scores, length, totals, context, origin, seen, d, kLanes);

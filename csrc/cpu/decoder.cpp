@@ -29,7 +29,7 @@ const char* volley_decoder(const Rows& hidden, const Rows& residual, const int64
 
     const Rows qkv = temporary(wide, hidden, layer.qkv.outputs);
     const Rows attended = temporary(narrow, hidden, query_width);
-    volley_rms_norm(hidden, hidden, &residual, layer.attention_norm, layer.epsilon);
+    volley_rms_norm(hidden, hidden, &residual, layer.attention_norm, layer.epsilon, false);
     volley_linear(qkv, hidden, layer.qkv);
     if (const char* error = volley_rotary(columns(qkv, 0, query_width + kv_width), positions,
                                           layer.cos_sin, layer.cache.head_size))
@@ -45,7 +45,7 @@ const char* volley_decoder(const Rows& hidden, const Rows& residual, const int64
 
     const Rows gate_up = temporary(wide, hidden, layer.gate_up.outputs);
     const Rows activated = temporary(narrow, hidden, layer.gate_up.outputs / 2);
-    volley_rms_norm(hidden, hidden, &residual, layer.mlp_norm, layer.epsilon);
+    volley_rms_norm(hidden, hidden, &residual, layer.mlp_norm, layer.epsilon, false);
     volley_linear(gate_up, hidden, layer.gate_up);
     volley_silu_and_mul(activated, gate_up);
     volley_linear(hidden, activated, layer.down);

@@ -21,7 +21,8 @@ void for_each_row(const Rows& rows, Body body) {
 
 // `out` may be `x`.
 template <class T>
-void rms_norm(T* out, const T* x, T* residual, const T* weight, int64_t width, float epsilon) {
+void rms_norm(T* out, const T* x, T* residual, const T* weight, int64_t width, float epsilon,
+              bool plus_one) {
   const auto input = [=](int64_t i) {
     return residual ? load(x + i, width - i) + load(residual + i, width - i) : load(x + i, width - i);
   };
@@ -31,7 +32,8 @@ void rms_norm(T* out, const T* x, T* residual, const T* weight, int64_t width, f
   for (int64_t i = 0; i < width; i += kLanes) {
     const Vec value = input(i);
     if (residual) store(residual + i, value, width - i);
-    store(out + i, round_to<T>(value * scale) * load(weight + i, width - i), width - i);
+    const Vec normed = value * scale, gain = load(weight + i, width - i);
+    store(out + i, plus_one ? normed * (1.f + gain) : round_to<T>(normed) * gain, width - i);
   }
 }
 
@@ -60,11 +62,11 @@ void rotate(T* head, const T* cos_sin, int64_t half) {
 using namespace volley;
 
 void volley_rms_norm(const Rows& out, const Rows& x, const Rows* residual, const void* weight,
-                     double epsilon) {
+                     double epsilon, int64_t plus_one) {
   for_each_row(x, [&](auto type, int64_t r) {
     using T = decltype(type);
     rms_norm(row<T>(out, r), row<T>(x, r), residual ? row<T>(*residual, r) : nullptr,
-             static_cast<const T*>(weight), x.width, epsilon);
+             static_cast<const T*>(weight), x.width, epsilon, plus_one);
   });
 }
 

@@ -23,6 +23,7 @@ class PagedAttention(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = "decoder",
         kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
         **extras: Any,
     ) -> None:
         if alibi_slopes is not None:
@@ -32,7 +33,7 @@ class PagedAttention(AttentionImpl):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.kv_cache_dtype = kv_cache_dtype
         self.scale, self.soft_cap, self.window = scale, logits_soft_cap or 0.0, sliding_window or 0
-        self.owns_cache = kv_sharing_target_layer_name is None
+        self.sinks, self.owns_cache = sinks, kv_sharing_target_layer_name is None
 
     def attend(
         self, out: Tensor, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: Any

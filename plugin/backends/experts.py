@@ -15,6 +15,8 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 from .limits import Limits
 
+ACTIVATIONS = MoEActivation.SILU, MoEActivation.SWIGLUOAI
+
 
 class Experts(UnquantizedFusedMoEMethod):
     """A backend supplies `mix`. Dispatch, shared experts and the reduction stay vLLM's."""
@@ -46,9 +48,9 @@ def prepare(model: nn.Module, limits: Limits) -> None:
         if not isinstance(runner, MoERunner):
             continue
         layer, kind = runner.routed_experts, type(runner.router).__name__
-        if layer.activation != MoEActivation.SILU or layer.swiglu_limit or layer.swiglu_alpha:
-            limits.refuse("experts with an activation other than plain SiLU")
-        if layer.moe_config.has_bias or layer.apply_router_weight_on_input:
-            limits.refuse("experts with biases or weighted inputs")
+        if layer.activation not in ACTIVATIONS or layer.swiglu_limit or layer.swiglu_alpha:
+            limits.refuse("experts with an activation other than plain SiLU or gpt-oss's")
+        if layer.apply_router_weight_on_input:
+            limits.refuse("experts with weighted inputs")
         if not isinstance(runner.router, (CPURouter, CustomRoutingRouter)):
             limits.refuse(f"this model's way of choosing experts ({kind})")

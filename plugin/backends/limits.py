@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from vllm import envs
 
+from ..families import RECURRENT
 from ..runtime import logger
 
 if TYPE_CHECKING:
@@ -36,6 +37,15 @@ def about(model: ModelConfig) -> Iterator[None]:
         raise
 
 
+def models_of(config: VllmConfig) -> list[ModelConfig]:
+    drafter = config.speculative_config and config.speculative_config.draft_model_config
+    return list(filter(None, (config.model_config, drafter)))
+
+
+def is_text_only(model: ModelConfig) -> bool:
+    return model.is_multimodal_model and model.multimodal_config.language_model_only
+
+
 def flags(config: object, *names: str) -> Iterator[Limit]:
     """A limit for each named field of `config`, which its command-line flag sets."""
     for name in names:
@@ -48,8 +58,6 @@ class Limits:
     backend: ClassVar[str]
     # vLLM's own speculative methods that run on this backend.
     host_methods: ClassVar[tuple[str, ...]] = ("draft_model", "ngram", "ngram_gpu")
-    # The `model_type` of each state-space model that runs on it.
-    recurrent_models: ClassVar[tuple[str, ...]] = ()
     # The kinds of quantization that run on it, as `Quantization.names` gives them.
     schemes: ClassVar[tuple[str, ...]] = ()
 
@@ -64,8 +72,7 @@ class Limits:
     def check(self, config: VllmConfig) -> None:
         """Enforces what a config alone shows. Layers enforce the rest as they are built."""
         self.enforce(self.of_engine(config))
-        drafter = config.speculative_config and config.speculative_config.draft_model_config
-        for model in filter(None, (config.model_config, drafter)):
+        for model in models_of(config):
             with about(model):
                 self.enforce(self.of_model(model))
                 self.enforce(self.of_quantization(model, config))
@@ -89,6 +96,10 @@ class Limits:
                 f"{name} in --compilation-config, and uses {used.name}",
                 "Remove it",
             )
+        yield envs.VLLM_SSM_CONV_STATE_LAYOUT == "DS", "VLLM_SSM_CONV_STATE_LAYOUT", "Unset it"
+        for name in ("mamba_cache_dtype", "mamba_ssm_cache_dtype"):
+            is_changed = getattr(args, name) not in ("auto", getattr(config.cache_config, name))
+            yield is_changed, f"--{name.replace('_', '-')}", "Drop the flag"
         # -O2 is the default, and the lower levels only turn things off.
         yield args.optimization_level > 2, "-O3", "Drop the flag"
         for name in ("moe_backend", "linear_backend"):
@@ -99,7 +110,7 @@ class Limits:
         yield config.lora_config, "LoRA", "Merge the adapter into the model, and drop --enable-lora"
         yield config.kv_transfer_config, "KV connectors", "Drop --kv-transfer-config"
         # vLLM turns this flag into a KV connector only after the platform has seen the config.
-        yield from flags(config.cache_config, "kv_offloading_size")
+        yield from flags(config.cache_config, "kv_offloading_size", "use_replayssm")
         yield config.watermark_config, "watermarking", "Drop --watermark-config"
         yield envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it"
         if config.speculative_config is not None:
@@ -128,15 +139,17 @@ class Limits:
     def of_model(self, model: ModelConfig) -> Iterator[Limit]:
         recurrent = model.is_hybrid or model.is_attention_free
         for in_use, kind in (
-            (
-                recurrent and model.hf_text_config.model_type not in self.recurrent_models,
-                "state-space",
-            ),
+            (recurrent and model.hf_text_config.model_type not in RECURRENT, "state-space"),
             (model.is_encoder_decoder, "encoder-decoder"),
-            (model.is_multimodal_model, "multimodal"),
             (model.runner_type == "pooling", "pooling"),
         ):
             yield in_use, f"{kind} models", ANOTHER_MODEL
+        yield (
+            model.runner != "draft" and model.is_multimodal_model and not is_text_only(model),
+            "the images, video or audio of multimodal models",
+            "Add --language-model-only to serve its text",
+        )
+        yield model.uses_mrope, "this model's positions on several axes", ANOTHER_MODEL
         yield from flags(
             model, "enable_prompt_embeds", "enable_trace_replay", "return_sampling_mask"
         )
@@ -189,7 +202,6 @@ class Limits:
         for in_use, what in (
             (layer.use_sparse, "sparse attention"),
             (layer.use_mla and layer.has_sliding_window, "latent attention in a window"),
-            (layer.has_sink, "attention sinks"),
             (layer.attn_type != "decoder" or layer.use_mm_prefix, "attention that is not causal"),
             (layer.use_mla and layer.use_non_causal, "latent attention that is not causal"),
             (layer.use_rswa, "reference sliding-window attention"),

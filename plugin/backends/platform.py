@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from ..families import DELTA_NETS, as_text_only
 from . import engine
-from .limits import Limits
+from .limits import Limits, is_text_only, models_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -35,6 +36,8 @@ class BasePlatform(Platform):
     communicator: ClassVar[str]
     # A module. See `quantization.products`.
     products: ClassVar[str]
+    # What Gated DeltaNet's states are kept in.
+    state_dtype: ClassVar[str]
     # The name of a `CUDAGraphMode`, used unless the user has turned graphs off.
     graph_mode: ClassVar[str] = "NONE"
 
@@ -51,6 +54,13 @@ class BasePlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        cache = vllm_config.cache_config
+        cache.mamba_cache_dtype = "auto"  # A convolution's state is only its last inputs.
+        for model in models_of(vllm_config):
+            if model.runner == "draft" or is_text_only(model):
+                as_text_only(model)
+            if model.hf_text_config.model_type in DELTA_NETS:
+                model.hf_text_config.mamba_ssm_dtype = cache.mamba_ssm_cache_dtype = cls.state_dtype
         cls.limits.check(vllm_config)
         if vllm_config.speculative_config is not None:
             engine.install_scheduler(vllm_config)

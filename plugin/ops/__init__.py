@@ -9,10 +9,13 @@ from .draft_layout import lay_out_draft
 from .linear import grouped_linear, linear
 from .memcpy import batch_memcpy
 from .pointwise import rms_norm, rotary, silu_and_mul
+from .recurrent import causal_conv, gated_delta_rule
 from .verify import verify
 
 __all__ = [
     "batch_memcpy",
+    "causal_conv",
+    "gated_delta_rule",
     "grouped_linear",
     "lay_out_draft",
     "linear",

@@ -42,6 +42,7 @@ def paged_attention(
     soft_cap: float,
     window: int,
     causal: bool = True,
+    sinks: Tensor | None = None,
 ) -> None:
     """Attends from the last rows of each request, whose own keys are already in the cache.
 
@@ -51,6 +52,7 @@ def paged_attention(
     soft_cap: scores become soft_cap * tanh(score / soft_cap); 0 for none.
     window: how many tokens a row sees, itself included; 0 for all.
     causal: if false, a row also sees the rows after it, as far as the window reaches.
+    sinks: [heads] float32, a score that takes its share of each softmax, and has no value.
 
     A key or value that a row does not see has no effect on it, even if it is infinite or NaN.
     """
@@ -74,4 +76,7 @@ def paged_attention(
             scores = query[row].float().view(kv_heads, -1, key.shape[-1]) @ key[:, seen].mT * scale
             if soft_cap:
                 scores = soft_cap * torch.tanh(scores / soft_cap)
-            out[row] = (scores.softmax(-1) @ value[:, seen]).flatten()
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.view(kv_heads, -1, 1)], -1)
+            weights = scores.softmax(-1)[..., : key[:, seen].shape[1]]
+            out[row] = (weights @ value[:, seen]).flatten()

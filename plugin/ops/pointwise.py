@@ -9,15 +9,23 @@ from .registry import op
 
 @op("out", "residual")
 def rms_norm(
-    out: Tensor, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+    out: Tensor,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    plus_one: bool = False,
 ) -> None:
-    """out = rms_norm(x) * weight. With a residual, x is first added to it, and the sum is used."""
+    """out = rms_norm(x) * weight. With a residual, x is first added to it, and the sum is used.
+
+    plus_one: multiply by 1 + weight instead, in float32, as Gemma does.
+    """
     total = x.float()
     if residual is not None:
         total = total + residual
         residual.copy_(total)
     normed = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + epsilon)
-    out.copy_(normed.to(x.dtype) * weight)
+    out.copy_(normed * (1 + weight.float()) if plus_one else normed.to(x.dtype) * weight)
 
 
 @op("out")
@@ -25,6 +33,12 @@ def silu_and_mul(out: Tensor, x: Tensor) -> None:
     """out = silu(the left half of x) * the right half."""
     gate, up = x.float().chunk(2, dim=-1)
     out.copy_(F.silu(gate) * up)
+
+
+def clipped_swiglu(x: Tensor) -> Tensor:
+    """The activation of gpt-oss, whose gates and values alternate."""
+    gate, up = x[:, ::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
 @op("x")

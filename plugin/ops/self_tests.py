@@ -123,6 +123,28 @@ def _attention() -> tuple[Any, ...]:
     return *rows, noise(4, 2, 16, 128), *(it.int() for it in batch), 0.125, 0.0, 0
 
 
+def _state_batch() -> list[Tensor]:
+    """A prompt, and a request that verifies two drafts."""
+    parts = [0, 4, 7], [[2, 0, 0], [3, 1, 4]], [-1, 1], [1, 3]
+    return [torch.tensor(part, dtype=int32) for part in parts]
+
+
+def _convolution() -> tuple[Any, ...]:
+    return *noise(2, 7, 70), noise(4, 70), noise(70), True, noise(5, 5, 70), *_state_batch()
+
+
+def _delta_rule() -> tuple[Any, ...]:
+    rows = noise(7, 40), noise(7, 72), noise(7, 40) / 2, *noise(2, 7, 2)
+    return (
+        *rows,
+        *noise(2, 2).float(),
+        noise(20),
+        1e-6,
+        noise(5, 2, 16, 20).float(),
+        *_state_batch(),
+    )
+
+
 _ARGUMENTS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "verify": _verification,
     "linear": lambda: (noise(7, 70), noise(7, 200), noise(70), _matrix(70)),
@@ -132,6 +154,8 @@ _ARGUMENTS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "rotary": lambda: (noise(3, 128), torch.tensor([4, 0, 2]), noise(5, 64), 64),
     "write_kv": lambda: (noise(2, 2, 16, 16), *noise(2, 3, 16), torch.tensor([17, -1, 3])),
     "paged_attention": _attention,
+    "causal_conv": _convolution,
+    "gated_delta_rule": _delta_rule,
 }
 # By the op's name.
 SELF_TESTS = {"batch_memcpy": _copies, "lay_out_draft": _layout} | {

@@ -83,6 +83,14 @@ PINNED_MEMORY = _drop(
     why="Pinned memory speeds up copies to a device, and there is none.",
     worker_only=True,
 )
+DELTA_NET = _drop(
+    "delta_net",
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn",
+    "Using .* GDN prefill kernel|GDN spec decode kernel",
+    backends=OWN_DEVICES,
+    why="It names CUDA's kernels, which these backends replace.",
+    worker_only=True,
+)
 DOWNCASTING = _drop(
     "downcasting",
     "vllm.model_executor.models.utils",

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops.recurrent import NULL_BLOCK
 from .base import Patch
-
-NULL_BLOCK = 0
 
 
 def _move(
@@ -38,12 +37,7 @@ def _move(
     ops.batch_memcpy(entries.flatten(), into, 4 * moves.expand_as(entries).flatten())
 
     token_bytes = context.state_inner_sizes * context.state_elem_sizes
-    # With tokens innermost, one shift moves every channel. It spills each channel's first tokens
-    # into the stale end of the channel before, which is written before it is next read.
-    whole = torch.maximum(
-        token_bytes * context.state_conv_widths.clamp(min=1),
-        context.state_dim_row_count * context.state_dim_row_stride,
-    )
+    whole = token_bytes * context.state_conv_widths.clamp(min=1)
     skipped = skip * token_bytes * convolves
     old, new = context.state_base_addrs + blocks * context.state_block_strides
     sizes = (whole - skipped) * (blocks[1] != NULL_BLOCK)
@@ -84,7 +78,7 @@ def _patch(method: str, parameters: str, replacement: Any) -> Patch:
         name=f"state_copies.{replacement.__name__}",
         target=f"vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.{method}",
         parameters=("self", "num_reqs", *parameters.split(), "idx_mapping"),
-        backends=("cpu",),
+        backends=("cpu", "ascend"),
         why="vLLM fuses these copies into Triton kernels, which each device must replace.",
         remove_when="vLLM separates choosing the copies from making them.",
         replace=lambda _: replacement,
@@ -97,4 +91,13 @@ AFTER_STEP = _patch(
     "run_fused_postprocess_align",
     "num_accepted_tokens_gpu state_idx_gpu new_num_computed_tokens_gpu",
     after_step,
+)
+LAYOUT = Patch(
+    name="state_copies.layout",
+    target="vllm.model_executor.layers.mamba.mamba_utils:get_conv_state_layout",
+    parameters=(),
+    backends=("cpu", "ascend"),
+    why="A variable can put a convolution's tokens innermost, which only suits CUDA's kernels.",
+    remove_when="A layer can choose the layout of its state.",
+    replace=lambda _: lambda: "SD",
 )

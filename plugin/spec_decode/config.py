@@ -223,9 +223,9 @@ def _refuse_unsupported(spec: SpeculativeConfig) -> None:
     refuse_unsupported(spec)
     for in_use, what, fix in (
         (
-            draft.is_hybrid or draft.is_attention_free,
-            "a drafter with recurrent state",
-            "Choose one that has only attention layers",
+            (draft.is_hybrid or draft.is_attention_free) and not _format(spec).needs.recurrent,
+            "a drafter with this kind of recurrent state",
+            "Choose a Qwen3.5, a Qwen3-Next, an LFM2, or one that has only attention layers",
         ),
         (
             parallel.decode_context_parallel_size > 1,

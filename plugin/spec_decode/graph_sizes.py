@@ -70,7 +70,8 @@ def of_drafter(config: VllmConfig, *, joins_passes: bool) -> DraftGraphSizes:
         k = rows - 1
         # A parallel pass has a graph for keeping its K. When K changes, it drafts the ceiling.
         for drafts in {k or ceiling, ceiling} if needs.parallel else {1}:
-            wanted[rows + needs.extra_rows(drafts), drafts] = count
+            if not needs.recurrent:  # Its first pass has only the accepted rows, which vary.
+                wanted[rows + needs.extra_rows(drafts), drafts] = count
         if k > 1 and not needs.parallel:
             most = min(config.scheduler_config.max_num_seqs, MOST_REQUESTS)
             wanted[1, k - 1 if joins_passes else 1] = most

@@ -40,6 +40,8 @@ def num_mtp_modules(target: ModelConfig) -> int:
     from vllm.config.speculative import MTPModelTypes, SpeculativeConfig
 
     head = SpeculativeConfig.hf_config_override(copy.deepcopy(target.hf_config))
+    if head.model_type == "qwen3_next_mtp":  # Its config does not count its one module.
+        return head.n_predict or 1
     is_mtp = head.model_type in get_args(MTPModelTypes)
     return (getattr(head, "n_predict", None) or 0) if is_mtp else 0
 

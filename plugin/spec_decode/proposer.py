@@ -158,6 +158,7 @@ class ModelProposer(Proposer, StandaloneARSpeculator):
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         self.sampler.expect_new_request()
+        self.drafter.add_request(req_index)
 
     def set_attn(
         self, model_state: Any, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any

@@ -16,6 +16,7 @@ from tests.kernels.builds import ROOT
 
 # The reference gives these results no meaning here, so the stand-in's have another shape.
 UNUSED = {"npu_fused_infer_attention_score": 1, "npu_moe_init_routing_v2": 3}
+UNUSED["npu_fused_infer_attention_score_v2"] = 1
 
 
 def replay_calls(folder):

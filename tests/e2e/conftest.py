@@ -1,5 +1,6 @@
 import gc
 import pkgutil
+import tempfile
 
 import pytest
 from vllm import EngineArgs
@@ -19,8 +20,7 @@ def shipped_drafter(tmp_path_factory, pytestconfig):
     return str(folder)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _worker_imported(tmp_path_factory):
+def start_engines_quickly():
     """Engines fork from this process, so each starts in a third of the time."""
     if not current_platform.is_cuda():
         # Having looked for a GPU, torch would make engines spawn their workers.
@@ -29,9 +29,14 @@ def _worker_imported(tmp_path_factory):
         registry._run_in_subprocess = lambda inspect: inspect()
         # And as long as a whole start on collecting, as it stops, the objects that it inherited.
         gc.unfreeze = lambda: None
-    model = make_tiny(tmp_path_factory.mktemp("any"))
-    config = EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
+    with tempfile.TemporaryDirectory() as folder:
+        config = EngineArgs(make_tiny(folder), skip_tokenizer_init=True).create_engine_config()
     current_platform.register_triton_kernel_overrides()
     pkgutil.resolve_name(config.parallel_config.worker_cls)
-    for name in ("llama", "llama_eagle3", "deepseek_v2"):
+    for name in ("llama", "llama_eagle3", "deepseek_v2", "qwen3_5", "gpt_oss"):
         pkgutil.resolve_name(f"vllm.model_executor.models.{name}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _worker_imported():
+    start_engines_quickly()

@@ -1,5 +1,7 @@
 """A worker extension that records each draft step, and can steer it."""
 
+import inspect
+import itertools
 import random
 from copy import deepcopy
 from unittest import mock
@@ -187,6 +189,18 @@ class DraftSpy:
         wrong = dict.fromkeys(passes.block_sizes(), self.cache_config.block_size)
         passes.block_sizes = lambda: wrong
 
+    def preempt_now_and_then(self, every=11):
+        """The scheduler is in this process. It preempts as it does when it runs out of blocks."""
+        callers = (it.frame.f_locals.get("self") for it in inspect.stack(0))
+        scheduler = next(it.scheduler for it in callers if hasattr(it, "scheduler"))
+        allocate, calls = scheduler.kv_cache_manager.allocate_slots, itertools.count(1)
+
+        def allocate_slots(request, *args, **kwargs):
+            is_full = request in scheduler.running[:-1] and next(calls) % every == 0
+            return None if is_full else allocate(request, *args, **kwargs)
+
+        scheduler.kv_cache_manager.allocate_slots = allocate_slots
+
     def make_copies_do_nothing(self, patch):
         """For one of the patches that call `batch_memcpy`, and no longer for any other."""
         mock.patch.stopall()
@@ -212,7 +226,7 @@ class DraftSpy:
                 count += size
             return 8 * held / count
 
-        return [bits(self.get_model()), bits(self.get_draft_model())]
+        return [it and bits(it) for it in (self.get_model(), self.get_draft_model())]
 
     def head_formats(self):
         return [

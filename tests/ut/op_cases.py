@@ -93,13 +93,14 @@ def grouped_linear(dtype, counts, inputs, outputs, weight_format="original"):
     }
 
 
-def rms_norm(dtype, rows, width, with_residual):
+def rms_norm(dtype, rows, width, with_residual, plus_one):
     return {
         "out": randn(dtype, rows, width),
         "x": strided(dtype, rows, width),
         "residual": randn(dtype, rows, width) if with_residual else None,
         "weight": randn(dtype, width),
         "epsilon": 0.01,
+        "plus_one": plus_one,
     }
 
 
@@ -134,7 +135,9 @@ def write_kv(dtype, rows, heads, head_size, block_size):
 MIXED_BATCH = ((37, 37), (20, 150), (1, 1), (1, 16), (1, 17), (0, 0), (6, 67), (9, 130))
 
 
-def paged_attention(dtype, heads, kv_heads, head_size, block_size, window, soft_cap, causal=True):
+def paged_attention(
+    dtype, heads, kv_heads, head_size, block_size, window, soft_cap, causal=True, sinks=False
+):
     rows, lengths = torch.tensor(MIXED_BATCH, dtype=torch.int32).T
     width = -(-int(lengths.max()) // block_size)
     table = torch.randperm(len(rows) * width, dtype=torch.int32).view(len(rows), width)
@@ -158,6 +161,7 @@ def paged_attention(dtype, heads, kv_heads, head_size, block_size, window, soft_
         "soft_cap": soft_cap,
         "window": window,
         "causal": causal,
+        "sinks": 3 * torch.randn(heads) if sinks else None,
     }
 
 
@@ -188,6 +192,58 @@ def check_overflow(attend, dtype, kv_heads, window, part):
         assert not out[sees].isfinite().any(), position
 
 
+# (rows, the state to resume from, those to save): prompts, decodes, drafts, no rows, padding.
+STATE_BATCH = (
+    (37, -1, 1),
+    (2, 0, 1),
+    (1, -1, 1),
+    (1, 3, 1),
+    (4, 3, 4),
+    (2, 1, 2),
+    (0, 0, 1),
+    (2, 0, 2),
+)
+
+
+def state_batch():
+    rows, resumes, saved = torch.tensor(STATE_BATCH, dtype=torch.int32).T.contiguous()
+    blocks = 1 + torch.randperm(4 * len(rows), dtype=torch.int32).view(-1, 4)
+    blocks[-1] = 0
+    starts = torch.tensor([0, *rows]).cumsum(0).int()
+    batch = {"query_start_loc": starts, "blocks": blocks, "resumes": resumes, "num_saved": saved}
+    return int(starts[-1]), 1 + blocks.numel(), batch
+
+
+def causal_conv(dtype, channels, taps, silu):
+    rows, blocks, batch = state_batch()
+    return {
+        "out": randn(dtype, rows, channels),
+        "x": strided(dtype, rows, channels),
+        "weight": randn(dtype, taps, channels),
+        "bias": None if silu else randn(dtype, channels),
+        "silu": silu,
+        "states": randn(dtype, blocks, 2, taps + 2, channels)[:, 1],
+        **batch,
+    }
+
+
+def gated_delta_rule(dtype, key_heads, heads, key_size, value_size):
+    rows, blocks, batch = state_batch()
+    return {
+        "out": randn(dtype, rows, heads * value_size),
+        "qkv": strided(dtype, rows, 2 * key_heads * key_size + heads * value_size),
+        "gate": strided(dtype, rows, heads * value_size),
+        "strength": strided(dtype, rows, heads),
+        "step": strided(dtype, rows, heads).mul_(10),
+        "log_rate": torch.randn(heads) - 3,
+        "step_bias": torch.randn(heads),
+        "norm_weight": randn(dtype, value_size),
+        "epsilon": 0.01,
+        "states": torch.randn(blocks, 2, heads, key_size, value_size)[:, 1],
+        **batch,
+    }
+
+
 LINEAR_SHAPES = [(rows, 200, 130) for rows in (1, 2, 3, 4, 5, 6, 7, 13, 32, 49, 101)]
 SETTINGS = {
     linear: [
@@ -204,7 +260,9 @@ SETTINGS = {
         ((3, 0, 1, 60, 0), 192, 130, "int4"),
         ((2,) * 20, 200, 9, "int8 in 64s"),
     ],
-    rms_norm: list(itertools.product((1, 70), (5, 576), (False, True))),
+    rms_norm: list(itertools.product((1, 70), (5, 576), (False, True), (False, True))),
+    causal_conv: [(5, 2, False), (70, 3, False), (1100, 4, True)],
+    gated_delta_rule: [(1, 1, 3, 5), (2, 4, 16, 24), (1, 2, 20, 150)],
     silu_and_mul: [(1, 5), (3, 64), (40, 1000)],
     rotary: [(1, 3, 64, 64), (5, 2, 24, 24), (4, 2, 80, 20), (200, 4, 64, 64)],
     write_kv: [(1, 1, 8, 16), (60, 3, 64, 16), (33, 2, 24, 48)],
@@ -218,6 +276,7 @@ SETTINGS = {
         (4, 2, 32, 32, 100, 3.0),
         (9, 3, 64, 16, 0, 0.0, False),
         (4, 2, 32, 16, 5, 0.0, False),
+        (16, 2, 64, 16, 21, 0.0, True, True),
     ],
 }
 

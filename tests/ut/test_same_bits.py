@@ -5,6 +5,7 @@ import torch
 
 from tests.ut import op_cases
 from vllm_volley import ops
+from vllm_volley.backends.cpu import layers
 
 pytestmark = [
     pytest.mark.usefixtures("instruction_set"),
@@ -57,3 +58,31 @@ def test_attention_row_is_the_same_in_prefill_decode_and_verification(dtype, kv_
 def test_an_overflow_reaches_only_the_rows_that_attend_to_it(dtype, kv_heads, window, part):
     """A rejected draft may overflow, and it stays in the cache until it is overwritten."""
     op_cases.check_overflow(ops.paged_attention, dtype, kv_heads, window, part)
+
+
+@pytest.mark.parametrize(
+    ("op", "sizes"), [(ops.causal_conv, (70, 4, True)), (ops.gated_delta_rule, (2, 4, 16, 150))]
+)
+def test_a_recurrent_row_is_the_same_in_a_prompt_and_after_rejected_drafts(dtype, op, sizes):
+    whole = getattr(op_cases, op.name)(dtype, *sizes)
+    op(**whole)
+    by_row = {"x", "qkv", "gate", "strength", "step", "out"} & whole.keys()
+    done, resume = 0, -1
+    for count, accepted in (4, 2), (1, 1), (4, 4), (3, 1), (2, 2), (4, 3), (4, 4):
+        torch.set_num_threads(1 + count % 3)
+        part = {name: whole[name][done : done + count].clone() for name in by_row}
+        for rows in part.values():
+            rows[accepted:] = torch.nan
+        part["out"].zero_()
+        batch = torch.tensor([0, count, resume, count], dtype=torch.int32).split([2, 1, 1])
+        part |= zip(("query_start_loc", "resumes", "num_saved"), batch, strict=True)
+        op(**whole | part | {"blocks": whole["blocks"][:1]})
+        assert torch.equal(part["out"][:accepted], whole["out"][done : done + accepted])
+        done, resume = done + accepted, accepted - 1
+
+
+def test_a_sigmoid_does_not_depend_on_the_place_in_its_tensor(dtype):
+    layers.install()
+    x = 4 * op_cases.randn(dtype, 3000)
+    assert torch.equal(x.sigmoid(), torch.cat([part.sigmoid() for part in x.split(3)]))
+    torch.testing.assert_close(x.sigmoid(), (0.5 + 0.5 * (x.double() / 2).tanh()).to(dtype))

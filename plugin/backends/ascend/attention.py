@@ -24,6 +24,9 @@ from .limits import BLOCK_SIZE, limits
 
 # Values of `sparse_mode`. The last two take one triangular mask of this size, whatever the lengths.
 UNMASKED, CAUSAL, BAND, MASK_SIZE = 0, 3, 4, 2048
+# Only the operator's second version takes sinks, and it renames these.
+NAMES = "scale", "num_heads", "actual_seq_lengths", "actual_seq_lengths_kv"
+NAMES_WITH_SINKS = "softmax_scale", "num_query_heads", "actual_seq_qlen", "actual_seq_kvlen"
 
 
 @functools.cache
@@ -31,20 +34,21 @@ def _mask(device: torch.device) -> Tensor:
     return torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.int8).triu(1).to(device)
 
 
-def split_cache(cache: Tensor, sizes: tuple[int, int]) -> list[Tensor]:
-    """A layer's memory as two [blocks, block, heads, size] tensors, since each must be contiguous.
+def split_cache(cache: Tensor) -> list[Tensor]:
+    """Keys and values, each a contiguous [2 * blocks - 1, block, heads, size], as operators need.
 
-    A block is then not where vLLM thinks. That is safe with one cache group, which the platform
-    ensures: only with several does vLLM copy or clear blocks.
+    A page holds its keys and then its values, so that other pages can hold recurrent states. Seen
+    as twice as many blocks, the keys are the even ones, and the values the same view one block on.
     """
-    count = cache.numel() // sum(sizes)
-    parts = zip(cache.view(-1).split([count * size for size in sizes]), sizes, strict=True)
-    return [part.view(len(cache), BLOCK_SIZE, -1, size) for part, size in parts]
+    blocks, heads, _, pair = cache.shape
+    halves = cache.view(2 * blocks, BLOCK_SIZE, heads, pair // 2)
+    return [halves[:-1], halves[1:]]
 
 
-def to_slots(slot_mapping: Tensor) -> Tensor:
+def to_slots(slot_mapping: Tensor, spacing: int) -> Tensor:
     """vLLM marks padding with -1. Here it goes to block 0, which belongs to no request."""
-    return slot_mapping.clamp(min=0).int()
+    slots = slot_mapping.clamp(min=0).int()
+    return slots if spacing == 1 else slots + slots // BLOCK_SIZE * BLOCK_SIZE
 
 
 def write(key: Tensor, value: Tensor, caches: list[Tensor], slots: Tensor) -> None:
@@ -65,7 +69,14 @@ class Batch(AllDecodes):
     causal: bool = True
 
     def attend(
-        self, query: Tensor, keys: Tensor, values: Tensor, window: int = 0, **more: Any
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+        **more: Any,
     ) -> Tensor:
         """query: [rows, heads, size]. keys, values: from `split_cache`. A window of 0 is none."""
         masking: dict[str, Any] = {"sparse_mode": CAUSAL, "atten_mask": _mask(query.device)}
@@ -74,21 +85,24 @@ class Batch(AllDecodes):
             masking |= {"sparse_mode": BAND, "pre_tokens": window - 1, "next_tokens": 0}
             if not self.causal:
                 masking["next_tokens"] = window - 1
-        elif not self.causal or len(query) == len(self.seq_lens):
+        elif not self.causal or (len(query) == len(self.seq_lens) and sinks is None):
             # One row a request sees every key, and CANN's decoding kernel takes no mask.
             masking = {"sparse_mode": UNMASKED}
-        graphs.follow_lengths(self.seq_lens)
-        out, _ = torch_npu.npu_fused_infer_attention_score(
+        operator, names = torch_npu.npu_fused_infer_attention_score, NAMES
+        if sinks is not None:
+            operator, names = torch_npu.npu_fused_infer_attention_score_v2, NAMES_WITH_SINKS
+            more["learnable_sink"] = sinks.bfloat16()
+        graphs.follow_lengths(names[-1], self.seq_lens)
+        sizes = scale, query.shape[1], self.query_ends, self.seq_lens
+        out, _ = operator(
             query.contiguous(),
             keys.flatten(2),
             values.flatten(2),
             input_layout="TND",
-            num_heads=query.shape[1],
             num_key_value_heads=keys.shape[2],
-            actual_seq_lengths=self.query_ends,
-            actual_seq_lengths_kv=self.seq_lens,
             block_table=self.block_table,
             block_size=BLOCK_SIZE,
+            **dict(zip(names, sizes, strict=True)),
             **masking,
             **more,
         )
@@ -97,14 +111,17 @@ class Batch(AllDecodes):
 
 class BatchBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    # From one block's keys to the next one's, in blocks. See `split_cache`.
+    spacing = 2
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         settings = self.vllm_config.scheduler_config
         count = settings.max_num_batched_tokens + settings.max_num_seqs
-        # Both are rewritten in place, since the graphs of this builder's layers read them.
+        # These are rewritten in place, since the graphs of this builder's layers read them.
         self.slots = torch.zeros(count, dtype=torch.int32, device=self.device)
         self.seq_lens: list[int] = []
+        self.table: Tensor | None = None
         _mask(self.slots.device)  # It is copied to the device, which a capture forbids.
 
     def build(
@@ -121,9 +138,14 @@ class BatchBuilder(AttentionMetadataBuilder):
         bound = common.seq_lens_cpu_upper_bound
         lengths = rows if bound is None else bound.numpy()[: len(rows)]
         self.seq_lens[:] = np.maximum(lengths, rows).tolist()
-        slots = self.slots[: len(common.slot_mapping)].copy_(to_slots(common.slot_mapping))
-        ends, table = rows.cumsum().tolist(), common.block_table_tensor
-        return Batch(ends, self.seq_lens, table, slots, common.causal)
+        slots = self.slots[: len(common.slot_mapping)]
+        slots.copy_(to_slots(common.slot_mapping, self.spacing))
+        blocks = common.block_table_tensor
+        if self.table is None:
+            count = self.vllm_config.scheduler_config.max_num_seqs
+            self.table = blocks.new_zeros(count, blocks.shape[1])
+        table = torch.mul(blocks, self.spacing, out=self.table[: len(blocks)])
+        return Batch(rows.cumsum().tolist(), self.seq_lens, table, slots, common.causal)
 
 
 class AscendAttentionBackend(AttentionBackend):
@@ -156,18 +178,19 @@ class AscendAttention(PagedAttention):
         # The config was checked already, but a model may give a layer sizes of its own.
         limits.enforce(limits.of_soft_cap(self.soft_cap))
         limits.enforce(limits.of_heads(self.num_heads, self.num_kv_heads, self.head_size))
+        limits.enforce(limits.of_sinks(self.sinks is not None, self.head_size))
         if self.window >= get_current_vllm_config().model_config.max_model_len:
             self.window = 0  # It hides nothing, and would rule out CANN's decoding kernels.
 
     def attend(
         self, out: Tensor, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: Batch
     ) -> None:
-        keys, values = split_cache(cache, (self.head_size, self.head_size))
+        keys, values = split_cache(cache)
         if self.owns_cache:
             write(key, value, [keys, values], batch.slot_mapping)
-        out.copy_(batch.attend(query, keys, values, self.window, scale=self.scale))
+        out.copy_(batch.attend(query, keys, values, self.scale, self.window, self.sinks))
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        write(key, value, split_cache(kv_cache, (self.head_size,) * 2), to_slots(slot_mapping))
+        write(key, value, split_cache(kv_cache), to_slots(slot_mapping, BatchBuilder.spacing))

@@ -20,24 +20,25 @@ class Graph(npu.NPUGraph):
 
     def __init__(self) -> None:
         super().__init__()
-        # For each captured attention call, in order: the list that holds its current lengths.
-        self.lengths: list[list[int]] = []
+        # For each captured attention call, in order: the argument that takes its lengths, and the
+        # list that holds the current ones.
+        self.lengths: list[tuple[str, list[int]]] = []
 
     def replay(self) -> None:
         # The update must not reach a replay of this graph that is still queued.
         self.graph_dispatch_mode.update_stream.wait_stream(npu.current_stream())
         # Replay first: the graph runs up to each attention call, and waits there for its update.
         super().replay()
-        self.update([{"actual_seq_lengths_kv": lengths} for lengths in self.lengths])
+        self.update([{name: lengths} for name, lengths in self.lengths])
 
 
 _being_captured: ContextVar[Graph | None] = ContextVar("being_captured", default=None)
 
 
-def follow_lengths(lengths: list[int]) -> None:
+def follow_lengths(name: str, lengths: list[int]) -> None:
     """In a capture, makes the next attention call read this list anew at every replay."""
     if (graph := _being_captured.get()) is not None:
-        graph.lengths.append(lengths)
+        graph.lengths.append((name, lengths))
 
 
 @contextlib.contextmanager

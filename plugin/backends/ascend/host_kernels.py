@@ -21,6 +21,8 @@ from vllm.v1.worker.gpu.sample.gumbel import _DRAFT_NOISE_SALT, _log1p_neg_stabl
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
 
 from ..host_kernels import TWINS
+from ..host_kernels.twin import Twin
+from .states import zero_kv_blocks
 
 RUNNER = "vllm.v1.worker.gpu"
 SAMPLE = f"{RUNNER}.sample"
@@ -313,6 +315,7 @@ def _without_blockify(grid: Grid, arguments: dict[str, Any]) -> Grid:
 
 
 REPLACEMENTS: dict[str, Any] = {
+    "vllm.v1.worker.utils._zero_kv_blocks_kernel": Twin(zero_kv_blocks, in_torch=True),
     f"{RUNNER}.block_table._compute_slot_mappings_kernel": _compute_slots,
     f"{RUNNER}.metrics.logits.get_num_nans": _count_nans,
     f"{RUNNER}.structured_outputs._apply_grammar_bitmask_kernel": _apply_grammar,

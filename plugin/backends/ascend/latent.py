@@ -7,8 +7,19 @@ from torch import Tensor
 from vllm.utils.math_utils import next_power_of_2
 
 from ..latent import LatentAttention
-from .attention import AscendAttentionBackend, Batch, split_cache, to_slots, write
-from .limits import LATENT_SIZES, limits
+from .attention import AscendAttentionBackend, Batch, BatchBuilder, to_slots, write
+from .limits import BLOCK_SIZE, LATENT_SIZES, limits
+
+
+def split_cache(cache: Tensor) -> list[Tensor]:
+    """All the latent parts and then all the rotary ones, since each must be contiguous.
+
+    A block is then not where vLLM thinks. That is safe with one cache group, which the platform
+    ensures for all but hybrids: only with several does vLLM copy or clear blocks.
+    """
+    count = cache.numel() // sum(LATENT_SIZES)
+    parts = cache.view(-1).split([count * size for size in LATENT_SIZES])
+    return [part.view(len(cache), BLOCK_SIZE, 1, -1) for part in parts]
 
 
 def attend(batch: Batch, query: tuple[Tensor, ...], caches: list[Tensor], scale: float) -> Tensor:
@@ -20,10 +31,18 @@ def attend(batch: Batch, query: tuple[Tensor, ...], caches: list[Tensor], scale:
         "query_rope": query[1].contiguous(),
         "key_rope": rotary_keys.flatten(2),
     }
-    return batch.attend(query[0], latents, latents, scale=scale, **rotary)[:, :heads].contiguous()
+    return batch.attend(query[0], latents, latents, scale, **rotary)[:, :heads].contiguous()
+
+
+class LatentBuilder(BatchBuilder):
+    spacing = 1
 
 
 class AscendLatentBackend(AscendAttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[BatchBuilder]:
+        return LatentBuilder
+
     @staticmethod
     def get_impl_cls() -> type:
         return AscendLatentAttention
@@ -42,9 +61,9 @@ class AscendLatentAttention(LatentAttention):
     def do_kv_cache_update(
         self, latent: Tensor, rotary_key: Tensor, cache: Tensor, slot_mapping: Tensor, *_: Any
     ) -> None:
-        write(latent[:, None], rotary_key, split_cache(cache, LATENT_SIZES), to_slots(slot_mapping))
+        write(latent[:, None], rotary_key, split_cache(cache), to_slots(slot_mapping, 1))
 
     def forward_mqa(
         self, query: tuple[Tensor, Tensor], cache: Tensor, batch: Batch, layer: Any
     ) -> tuple[Tensor, None]:
-        return attend(batch, query, split_cache(cache, LATENT_SIZES), self.scale), None
+        return attend(batch, query, split_cache(cache), self.scale), None

@@ -5,14 +5,15 @@ from typing import Any
 
 import torch_npu
 from torch import Tensor
-from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3RotaryEmbedding
 from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
 
 from .experts import AscendExperts
+from .recurrent import AscendQwenGatedDeltaNetAttention, AscendShortConv
 
 
 def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float) -> Any:
@@ -52,6 +53,11 @@ class AscendRMSNorm(RMSNorm):
         return rms_norm(x, residual, self.weight, self.variance_epsilon)
 
 
+class AscendGemmaRMSNorm(GemmaRMSNorm):
+    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        return rms_norm(x, residual, (1 + self.weight).to(x.dtype), self.variance_epsilon)
+
+
 class AscendTPAwareRMSNorm(TPAwareRMSNorm, AscendRMSNorm):
     """The norm of a model that vLLM takes from transformers, such as Llama or Qwen2."""
 
@@ -79,6 +85,7 @@ class AscendLlama3RotaryEmbedding(AscendRotaryEmbedding, Llama3RotaryEmbedding):
 def install() -> None:
     for layer in (
         AscendRMSNorm,
+        AscendGemmaRMSNorm,
         AscendTPAwareRMSNorm,
         AscendSiluAndMul,
         AscendRotaryEmbedding,
@@ -86,3 +93,5 @@ def install() -> None:
     ):
         CustomOp.register_oot(layer, name=layer.__name__.removeprefix("Ascend"))
     CustomOp.register_oot(AscendExperts, name="UnquantizedFusedMoEMethod")
+    for layer in (AscendQwenGatedDeltaNetAttention, AscendShortConv):
+        PluggableLayer.register_oot(layer, name=layer.__name__.removeprefix("Ascend"))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ...families import DELTA_NETS
 from ..limits import ANOTHER_MODEL, Limit, Limits, about, flags
 from . import environment, graph_budget
 
@@ -27,6 +28,8 @@ LATENT_SIZES, MAX_LATENT_HEADS = (512, 64), 128
 BLOCK_SIZE, MAX_DRAFTS = 128, 15
 # FIA's docs: "TND", the table of axes and "num_key_value_heads".
 MAX_REQUESTS, MAX_LENGTH, MAX_HEADS, MAX_GROUP = 4096, 262144, 256, 64
+# The docs of npu_chunk_gated_delta_rule, of its recurrent form, and of FIA's "learnable_sink".
+MAX_DELTA_HEADS, MAX_DELTA_SIZE, MAX_DELTA_ROWS, MAX_SINK_SIZE = 64, 128, 8, 128
 # npu_grouped_matmul's docs, "group_list".
 MAX_EXPERTS = 1024
 # npu_quant_matmul's docs, and npu_grouped_matmul's.
@@ -93,6 +96,18 @@ class AscendLimits(Limits):
             f"{spec.num_speculative_tokens} drafts a step",
             f"Set num_speculative_tokens to {MAX_DRAFTS} or less",
         )
+        target, drafter = spec.target_model_config, spec.draft_model_config
+        yield (
+            target.hf_text_config.model_type in DELTA_NETS
+            and spec.num_speculative_tokens >= MAX_DELTA_ROWS,
+            f"{spec.num_speculative_tokens} drafts a step with Gated DeltaNet",
+            f"Set num_speculative_tokens to {MAX_DELTA_ROWS - 1} or less",
+        )
+        yield (
+            target.is_hybrid and drafter and drafter.use_mla,
+            "a drafter with latent attention for a hybrid target",
+            "Choose another drafter",
+        )
 
     def of_sizes(self, model: ModelConfig, parallel: ParallelConfig) -> Iterator[Limit]:
         """The limits on one device's share of a model."""
@@ -102,6 +117,11 @@ class AscendLimits(Limits):
             yield from self.of_latent_heads(heads, (text.kv_lora_rank, text.qk_rope_head_dim))
         else:
             yield from self.of_heads(heads, model.get_num_kv_heads(parallel), model.get_head_size())
+        if text.model_type in DELTA_NETS:
+            count = text.linear_num_value_heads // parallel.tensor_parallel_size
+            size = max(text.linear_key_head_dim, text.linear_value_head_dim)
+            yield count > MAX_DELTA_HEADS, f"{count} DeltaNet heads on one device", SPLIT
+            yield size > MAX_DELTA_SIZE, f"DeltaNet heads of {size}", ANOTHER_MODEL
         experts = model.get_num_experts()
         if parallel.enable_expert_parallel:
             experts = math.ceil(experts / parallel.world_size_across_dp)
@@ -113,6 +133,13 @@ class AscendLimits(Limits):
 
     def of_soft_cap(self, soft_cap: float) -> Iterator[Limit]:
         yield soft_cap, "capped attention scores", ANOTHER_MODEL
+
+    def of_sinks(self, has_sinks: bool, head_size: int) -> Iterator[Limit]:
+        yield (
+            has_sinks and head_size > MAX_SINK_SIZE,
+            f"sinks on heads of {head_size}",
+            ANOTHER_MODEL,
+        )
 
     def of_heads(self, heads: int, kv_heads: int, head_size: int) -> Iterator[Limit]:
         yield head_size > MAX_HEAD_SIZE, f"a head size of {head_size}", ANOTHER_MODEL

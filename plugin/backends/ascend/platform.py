@@ -33,6 +33,7 @@ class AscendPlatform(BasePlatform):
     latent_attention = f"{__package__}.latent.AscendLatentBackend"
     products = f"{__package__}.products"
     communicator = f"{backends.__name__}.communicator.Communicator"
+    state_dtype = "bfloat16"  # The operators take no other on A2 and A3.
     graph_mode = "FULL_DECODE_ONLY"
 
     @property
@@ -41,10 +42,15 @@ class AscendPlatform(BasePlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
-        cache = vllm_config.cache_config
-        if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
-            logger.info("The NPU takes blocks of %d tokens, not %d.", BLOCK_SIZE, cache.block_size)
-        cache.block_size = BLOCK_SIZE
+        cache, spec = vllm_config.cache_config, vllm_config.speculative_config
+        is_hybrid = (spec.target_model_config if spec else vllm_config.model_config).is_hybrid
+        # A hybrid's block is as large as a state, and attention sees it as several.
+        if not is_hybrid or cache.block_size % BLOCK_SIZE:
+            if cache.user_specified_block_size and (asked := cache.block_size) != BLOCK_SIZE:
+                logger.info("The NPU takes blocks of %d tokens, not %d.", BLOCK_SIZE, asked)
+            cache.block_size = BLOCK_SIZE
+        if not is_hybrid:  # See `latent.split_cache`.
+            vllm_config.scheduler_config.disable_hybrid_kv_cache_manager = True
         environment.set_defaults()
         vllm_config.kernel_config.enable_jit_warmup = False  # That one is for CUDA's kernels.
         super().check_and_update_config(vllm_config)
@@ -59,7 +65,7 @@ class AscendPlatform(BasePlatform):
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
-        return False  # See `attention.split_cache`.
+        return True
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:

@@ -94,6 +94,7 @@ class CpuAttention(PagedAttention):
             self.soft_cap,
             self.window,
             batch.causal,
+            None if self.sinks is None else self.sinks.float(),
         )
 
     def do_kv_cache_update(

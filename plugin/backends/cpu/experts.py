@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from ... import ops
 from ..experts import Experts
@@ -25,11 +26,19 @@ class CpuExperts(Experts):
         # Another rank's experts are -1, so their rows sort first and are left out.
         held, starts = order[starts[0] :], starts - starts[0]
 
-        gate_up = self.stacks["w13_weight"](x[held // experts.shape[1]], starts)
+        def product(rows: Tensor, name: str) -> Tensor:
+            out = self.stacks[f"{name}_weight"](rows, starts)
+            biases = getattr(layer, f"{name}_bias", None)
+            return out if biases is None else out + biases[experts.flatten()[held]]
+
+        gate_up = product(x[held // experts.shape[1]], "w13")
         activated = x.new_empty(len(held), gate_up.shape[1] // 2)
-        ops.silu_and_mul(activated, gate_up)
+        if layer.activation == MoEActivation.SILU:
+            ops.silu_and_mul(activated, gate_up)
+        else:
+            activated.copy_(ops.pointwise.clipped_swiglu(gate_up.float()))
         results = x.new_zeros(len(order), x.shape[1])
-        results[held] = self.stacks["w2_weight"](activated, starts)
+        results[held] = product(activated, "w2")
         # Added in order: `torch.sum` chooses its order by shape, so bits would vary with the batch.
         weighted = results.unflatten(0, experts.shape) * weights[..., None].float()
         return functools.reduce(torch.add, weighted.unbind(1)).to(x.dtype)

@@ -1,36 +1,48 @@
 """Norm, activation and rotary layers on the CPU kernels. Rarer variants stay vLLM's."""
 
 import functools
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3RotaryEmbedding
 
 from ... import ops
 from .experts import CpuExperts
+from .recurrent import CpuQwenGatedDeltaNetAttention, CpuShortConv
+
+_aten = torch.library.Library("aten", "IMPL")
 
 
 def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1]).contiguous()
 
 
+def _norm(layer: Any, x: Tensor, residual: Tensor | None, plus_one: bool) -> Any:
+    if getattr(layer, "variance_size_override", None) or layer.weight.dtype != x.dtype:
+        return layer.forward_native(x, residual)
+    out, settings = x.new_empty(x.shape), (layer.weight, layer.variance_epsilon, plus_one)
+    if residual is None:
+        ops.rms_norm(_rows(out), _rows(x), None, *settings)
+        return out
+    total = residual.clone(memory_format=torch.contiguous_format)
+    ops.rms_norm(_rows(out), _rows(x), _rows(total), *settings)
+    return out, total
+
+
 class CpuRMSNorm(RMSNorm):
-    def forward_oot(
-        self, x: Tensor, residual: Tensor | None = None
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        if self.variance_size_override is not None or self.weight.dtype != x.dtype:
-            return self.forward_native(x, residual)
-        out = x.new_empty(x.shape)
-        if residual is None:
-            ops.rms_norm(_rows(out), _rows(x), None, self.weight, self.variance_epsilon)
-            return out
-        total = residual.clone(memory_format=torch.contiguous_format)
-        ops.rms_norm(_rows(out), _rows(x), _rows(total), self.weight, self.variance_epsilon)
-        return out, total
+    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        return _norm(self, x, residual, plus_one=False)
+
+
+class CpuGemmaRMSNorm(GemmaRMSNorm):
+    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        return _norm(self, x, residual, plus_one=True)
 
 
 class CpuSiluAndMul(SiluAndMul):
@@ -60,8 +72,25 @@ class CpuLlama3RotaryEmbedding(CpuRotaryEmbedding, Llama3RotaryEmbedding):
     """Differs only in its table."""
 
 
+def _sigmoid(x: Tensor) -> Tensor:
+    """torch's own rounds a tensor's last elements differently, which its `exp` does not."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return wide.neg().exp_().add_(1).reciprocal_().to(torch.result_type(x, 1.0))
+
+
 @functools.cache
 def install() -> None:
-    for layer in (CpuRMSNorm, CpuSiluAndMul, CpuRotaryEmbedding, CpuLlama3RotaryEmbedding):
+    for layer in (
+        CpuRMSNorm,
+        CpuGemmaRMSNorm,
+        CpuSiluAndMul,
+        CpuRotaryEmbedding,
+        CpuLlama3RotaryEmbedding,
+    ):
         CustomOp.register_oot(layer, name=layer.__name__.removeprefix("Cpu"))
     CustomOp.register_oot(CpuExperts, name="UnquantizedFusedMoEMethod")
+    for layer in (CpuQwenGatedDeltaNetAttention, CpuShortConv):
+        PluggableLayer.register_oot(layer, name=layer.__name__.removeprefix("Cpu"))
+    # Models call it directly, for their gates and routers. torch warns of any replacement.
+    with warnings.catch_warnings(action="ignore"):
+        _aten.impl("sigmoid", _sigmoid, "CPU")

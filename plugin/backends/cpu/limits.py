@@ -28,7 +28,6 @@ VLLM_CPU_VARIABLES = {
 
 class CpuLimits(Limits):
     backend = "CPU"
-    recurrent_models = ("lfm2",)
     schemes = (
         *(f"compressed-tensors {kind}" for kind in ("W8A8", "W8A16", "W4A16")),
         *("GPTQ", "AWQ", "FP8", "MXFP4"),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...spec_decode.formats.files import load
-from .readers import Matrix, Scheme, Stored, misfit
+from .readers import Matrix, Scheme, Stored, misfit, stacked_mxfp4
 
 # A layer that has one of these is quantized.
 SIGNS = {"qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv", "deq_scale"}
@@ -50,20 +50,33 @@ class Checkpoint:
             layers[layer][part] = name
         for layer, names in layers.items():
             stored = Stored(layer, {part: self._tensor(name) for part, name in names.items()})
+            if stored.unused & {"gate_up_proj_blocks", "down_proj_blocks"}:
+                yield from self._stacked_experts(stored, dtype)
             weight = stored.tensors.get("weight")
             if SIGNS & stored.unused or (weight is not None and weight.itemsize == 1):
                 stored, matrix = self._read(stored)
                 main = next(it for it in ("qweight", "weight_packed", "weight") if it in stored)
-                placeholder = torch.empty(matrix.outputs, matrix.inputs, dtype=dtype, device="meta")
                 self.latest = names[main]
-                vars(placeholder.untyped_storage())["source"] = Source(self.latest, matrix)
-                yield f"{layer}.weight", placeholder
+                yield f"{layer}.weight", self._placeholder(matrix, dtype)
             self.left_out |= stored.unused & CALIBRATION
             for part in sorted(stored.unused - CALIBRATION):
                 self.latest, tensor = names[part], stored.tensors[part]
                 if tensor.itemsize == 1 and tensor.ndim > 1 and tensor.dtype != torch.bool:
                     stored.refuse(part, "is quantized in a layout that Volley does not read")
                 yield self.latest, tensor
+
+    def _placeholder(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        placeholder = torch.empty(matrix.outputs, matrix.inputs, dtype=dtype, device="meta")
+        vars(placeholder.untyped_storage())["source"] = Source(self.latest, matrix)
+        return placeholder
+
+    def _stacked_experts(self, stored: Stored, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """gpt-oss stacks a layer's experts. vLLM also takes them one by one, transposed."""
+        for theirs, ours in ("gate_up_proj", "w13"), ("down_proj", "w2"):
+            self.latest = f"{stored.layer}.{theirs}_blocks"
+            for index, (matrix, bias) in enumerate(stacked_mxfp4(stored, theirs)):
+                yield f"{stored.layer}.{index}.{ours}_weight", self._placeholder(matrix, dtype).T
+                yield f"{stored.layer}.{index}.{ours}_bias", bias
 
     def _read(self, layer: Stored) -> tuple[Stored, Matrix]:
         """By the first of the config's schemes that fits. If none does, the nearest says why."""

@@ -127,9 +127,13 @@ def _defer(method: Any, mark: Deferred) -> None:
     def create_weights(layer: nn.Module, *args: Any, **kwargs: Any) -> None:
         with torch.device("meta"):
             type(method).create_weights(method, layer, *args, **kwargs)
-        for name, parameter in layer.named_parameters(recurse=False):
+        for name, parameter in list(layer.named_parameters(recurse=False)):
             if name.endswith("weight"):
                 vars(parameter)["deferred"] = mark
+            elif name.endswith("_bias"):  # Experts make theirs here too.
+                real = nn.Parameter(torch.zeros(parameter.shape, dtype=parameter.dtype), False)
+                vars(real).update(vars(parameter))
+                setattr(layer, name, real)
 
     method.create_weights = create_weights
 

@@ -78,6 +78,8 @@ class _Copies(TorchFunctionMode):
         ]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.contiguous and source_of(args[0]):
+            return args[0]
         if func is not Tensor.copy_ or not (args[0].is_meta or args[1].is_meta):
             return func(*args, **kwargs or {})
         to, values = args[:2]

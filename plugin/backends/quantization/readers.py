@@ -3,7 +3,7 @@
 A reader checks dtypes and shapes at once. It reads values only when the matrix is wanted.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -13,6 +13,7 @@ from ...ops.weight_formats import FLOAT4, FLOAT8, INT4, INT8, Quantized, StaticI
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu
 WORDS, INTEGERS = (torch.int32,), (torch.int32, torch.int64)
+EXPONENTS = torch.uint8, torch.float8_e8m0fnu
 BY_BITS = {4: INT4, 8: INT8}
 # The nibble of an AWQ word that holds each of its eight outputs.
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -173,12 +174,28 @@ def static_input(stored: Stored, offset: str) -> StaticInput:
 
 def mxfp4(stored: Stored) -> Matrix:
     packed = stored.take("weight_packed", (torch.uint8,))
+    exponents = stored.take("weight_scale", EXPONENTS, len(packed), _count(packed.shape[1], 16))
+    return _from_mxfp4(stored, "weight_scale", packed, exponents)
+
+
+def stacked_mxfp4(stored: Stored, name: str) -> Iterator[tuple[Matrix, Tensor]]:
+    """Each expert's matrix and bias, as gpt-oss stores them."""
+    blocks, scales = f"{name}_blocks", f"{name}_scales"
+    sizes = (*stored.tensors[blocks].shape, 0, 0, 0)[:3] if blocks in stored else (0, 0, 0)
+    for packed, exponents, bias in zip(
+        stored.take(blocks, (torch.uint8,), *sizes, 16),
+        stored.take(scales, EXPONENTS, *sizes),
+        stored.take(f"{name}_bias", FLOATS, *sizes[:2]),
+        strict=True,
+    ):
+        yield _from_mxfp4(stored, scales, packed.flatten(1), exponents), bias
+
+
+def _from_mxfp4(stored: Stored, name: str, packed: Tensor, exponents: Tensor) -> Matrix:
     outputs, inputs = len(packed), 2 * packed.shape[1]
-    dtypes = torch.uint8, torch.float8_e8m0fnu
-    exponents = stored.take("weight_scale", dtypes, outputs, _count(inputs, 32))
 
     def read() -> Quantized:
-        scales = stored.finite("weight_scale", exponents.view(torch.float8_e8m0fnu).float())
+        scales = stored.finite(name, exponents.view(torch.float8_e8m0fnu).float())
         return Quantized(FLOAT4, codes_in(packed, 4), scales, None, torch.arange(inputs) // 32)
 
     return Matrix(outputs, inputs, read)

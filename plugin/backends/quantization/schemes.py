@@ -30,6 +30,8 @@ def of_checkpoint(model: ModelConfig) -> list[Scheme]:
         return []
     if method == "compressed-tensors":
         return list(_compressed_tensors(config))
+    if method in ("mxfp4", "gpt_oss_mxfp4"):
+        return [Scheme("MXFP4", 4, readers.mxfp4)]
     return list(_fp8(config)) if method == "fp8" else [Scheme(method)]
 
 

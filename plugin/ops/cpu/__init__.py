@@ -17,5 +17,7 @@ def install() -> None:
     ops.rotary.add_twin("CPU", twins.rotary)
     ops.write_kv.add_twin("CPU", twins.write_kv)
     ops.paged_attention.add_twin("CPU", twins.paged_attention)
+    ops.causal_conv.add_twin("CPU", twins.causal_conv)
+    ops.gated_delta_rule.add_twin("CPU", twins.gated_delta_rule)
     ops.verify.add_twin("CPU", twins.verify)
     ops.batch_memcpy.add_twin("CPU", twins.batch_memcpy)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..linear import BLOCK, SLOTS, Packed
 from ..weight_formats import FORMATS, ORIGINAL
 from . import library
-from .library import DTYPES, Batch, Cache, Linear, Rows, active
+from .library import DTYPES, Batch, Cache, Linear, Rows, StateBatch, active
 
 # The widest vector of keys must not straddle two blocks.
 BLOCK_MULTIPLE = 16
@@ -95,6 +95,25 @@ def batch(query_start_loc: Tensor, seq_lens: Tensor, block_table: Tensor) -> Bat
         count,
         width,
         block_table.stride(0),
+    )
+
+
+def states(tensor: Tensor, dtype: torch.dtype) -> Rows:
+    """A row for each block. The blocks may lie apart, between those of other states."""
+    require(len(tensor) > 0 and tensor[0].is_contiguous(), "each state must be contiguous")
+    return rows("states", tensor.flatten(1), dtype, len(tensor), tensor.shape[1:].numel())
+
+
+def state_batch(starts: Tensor, blocks: Tensor, resumes: Tensor, num_saved: Tensor) -> StateBatch:
+    count, width = blocks.shape
+    require(width > 0, "each request needs a block")
+    return StateBatch(
+        address("query_start_loc", starts, torch.int32, count + 1),
+        address("blocks", blocks, torch.int32, count, width),
+        address("resumes", resumes, torch.int32, count),
+        address("num_saved", num_saved, torch.int32, count),
+        count,
+        width,
     )
 
 

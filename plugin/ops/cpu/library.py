@@ -44,7 +44,25 @@ class Batch(Structure):
 
 
 class Scoring(Structure):
-    _fields_ = _fields(c_double, "scale soft_cap") + _fields(c_int64, "window causal")
+    _fields_ = (
+        *_fields(c_double, "scale soft_cap"),
+        *_fields(c_int64, "window causal"),
+        ("sinks", c_void_p),
+    )
+
+
+class StateBatch(Structure):
+    _fields_ = _fields(c_void_p, "query_start_loc blocks resumes num_saved") + _fields(
+        c_int64, "num_reqs width"
+    )
+
+
+class DeltaLayer(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "log_rate step_bias norm_weight"),
+        *_fields(c_int64, "key_size value_size"),
+        ("epsilon", c_double),
+    )
 
 
 class DecoderLayer(Structure):
@@ -62,7 +80,7 @@ class DecoderLayer(Structure):
     )
 
 
-_ROWS, _CACHE = POINTER(Rows), POINTER(Cache)
+_ROWS, _CACHE, _STATES = POINTER(Rows), POINTER(Cache), POINTER(StateBatch)
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "instruction_level": (c_int64, []),
     "panel_width": (c_int64, []),
@@ -72,11 +90,13 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "quantize": (None, [c_void_p, c_void_p, c_void_p, _ROWS, c_int64, c_int64]),
     "linear": (None, [_ROWS, _ROWS, POINTER(Linear)]),
     "grouped_linear": (c_char_p, [_ROWS, _ROWS, POINTER(Linear), c_void_p, c_int64]),
-    "rms_norm": (None, [_ROWS, _ROWS, _ROWS, c_void_p, c_double]),
+    "rms_norm": (None, [_ROWS, _ROWS, _ROWS, c_void_p, c_double, c_int64]),
     "silu_and_mul": (None, [_ROWS, _ROWS]),
     "rotary": (c_char_p, [_ROWS, c_void_p, _ROWS, c_int64]),
     "write_kv": (c_char_p, [_CACHE, _ROWS, _ROWS, c_void_p]),
     "paged_attention": (c_char_p, [_ROWS, _ROWS, _CACHE, POINTER(Batch), POINTER(Scoring)]),
+    "causal_conv": (c_char_p, [_ROWS, _ROWS, _ROWS, c_void_p, c_int64, _ROWS, _STATES]),
+    "gated_delta_rule": (c_char_p, [*[_ROWS] * 5, POINTER(DeltaLayer), _ROWS, _STATES]),
     "batch_memcpy": (c_char_p, [c_void_p, c_void_p, c_void_p, c_int64]),
     "decoder": (c_char_p, [_ROWS, _ROWS, c_void_p, c_void_p, c_void_p, c_void_p, c_int64]),
 }

@@ -9,7 +9,7 @@ from ... import ops
 from ..linear import Packed
 from . import arguments
 from .arguments import address, require, rows
-from .library import Scoring, call
+from .library import DeltaLayer, Scoring, call
 
 
 def linear(out: Tensor, x: Tensor, bias: Tensor | None, *matrix: Any, **_: Any) -> None:
@@ -38,7 +38,12 @@ def grouped_linear(out: Tensor, x: Tensor, starts: Tensor, *matrices: Any, **_: 
 
 
 def rms_norm(
-    out: Tensor, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+    out: Tensor,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    plus_one: bool = False,
 ) -> None:
     count, width = x.shape
     call(
@@ -48,6 +53,7 @@ def rms_norm(
         None if residual is None else rows("residual", residual, x.dtype, count, width),
         address("weight", weight, x.dtype, width),
         epsilon,
+        plus_one,
     )
 
 
@@ -95,18 +101,81 @@ def paged_attention(
     soft_cap: float,
     window: int,
     causal: bool = True,
+    sinks: Tensor | None = None,
 ) -> None:
     count, width = query.shape
     pages = arguments.cache(cache, query.dtype)
     arguments.check_query_width(width, pages)
     require(window >= 0, "the window must not be negative")
+    heads = width // pages.head_size
+    at = None if sinks is None else address("sinks", sinks, torch.float32, heads)
     call(
         "paged_attention",
         rows("out", out, query.dtype, count, width),
         rows("query", query, query.dtype, count, width),
         pages,
         arguments.batch(query_start_loc, seq_lens, block_table),
-        Scoring(scale, soft_cap, window, causal),
+        Scoring(scale, soft_cap, window, causal, at),
+    )
+
+
+def causal_conv(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    states: Tensor,
+    *batch: Tensor,
+) -> None:
+    count, width = x.shape
+    require(states.shape[2:] == (width,), "the states must have the channels of x")
+    call(
+        "causal_conv",
+        rows("out", out, x.dtype, count, width),
+        rows("x", x, x.dtype, count, width),
+        rows("weight", weight, x.dtype, len(weight), width),
+        None if bias is None else address("bias", bias, x.dtype, width),
+        silu,
+        arguments.states(states, x.dtype),
+        arguments.state_batch(*batch),
+    )
+
+
+def gated_delta_rule(
+    out: Tensor,
+    qkv: Tensor,
+    gate: Tensor,
+    strength: Tensor,
+    step: Tensor,
+    log_rate: Tensor,
+    step_bias: Tensor,
+    norm_weight: Tensor,
+    epsilon: float,
+    states: Tensor,
+    *batch: Tensor,
+) -> None:
+    (count, width), (_, heads, key_size, value_size), dtype = qkv.shape, states.shape, qkv.dtype
+    key_heads, rest = divmod(width - heads * value_size, 2 * key_size)
+    require(key_heads > 0 == rest and heads % key_heads == 0, "qkv must hold whole heads")
+    layer = DeltaLayer(
+        address("log_rate", log_rate, torch.float32, heads),
+        address("step_bias", step_bias, torch.float32, heads),
+        address("norm_weight", norm_weight, dtype, value_size),
+        key_size,
+        value_size,
+        epsilon,
+    )
+    call(
+        "gated_delta_rule",
+        rows("out", out, dtype, count, heads * value_size),
+        rows("qkv", qkv, dtype, count, width),
+        rows("gate", gate, dtype, count, heads * value_size),
+        rows("strength", strength, dtype, count, heads),
+        rows("step", step, dtype, count, heads),
+        layer,
+        arguments.states(states, torch.float32),
+        arguments.state_batch(*batch),
     )
 
 

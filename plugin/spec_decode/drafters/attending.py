@@ -15,6 +15,7 @@ from . import rows
 from .base import Drafter, Parts
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
     from vllm.config import CUDAGraphMode
 
@@ -40,6 +41,10 @@ class Attending(Drafter):
     def model_inputs(self, tokens: Tensor) -> dict[str, Any]:
         """The model's arguments, other than its positions."""
         return {"input_ids": tokens}
+
+    def state_metadata(self, starts: np.ndarray, seq_lens: np.ndarray) -> dict[str, Any]:
+        """For any layers that are not in vLLM's KV cache, in the pass that has been laid out."""
+        return {}
 
     def prefill(self, context: DraftContext) -> None:
         if context.plan.catch_up:

@@ -29,6 +29,8 @@ class Needs(NamedTuple):
     always_drafts_all: bool = False
     # Whether it is told the answers of the requests that have ended.
     earlier_answers: bool = False
+    # Whether it has layers with a recurrent state.
+    recurrent: bool = False
 
     @property
     def catches_up(self) -> bool:
@@ -60,6 +62,9 @@ class Drafter:
 
     def receive(self, plan: DraftPlan) -> None:
         """It is called in every step, even one that the drafter skips."""
+
+    def add_request(self, req_index: int) -> None:
+        """A new or resumed request has been given this index."""
 
     def prefill(self, context: DraftContext) -> None:
         """Takes in the earlier text that the plan says it has missed."""

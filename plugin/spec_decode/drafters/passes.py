@@ -122,6 +122,9 @@ class Passes:
             max_query_len=graph.uniform_token_count,
             slot_mappings_buffer=self.vllm.expanded_slot_mappings,
         )
+        if metadata:  # No request has a state in it.
+            starts = self.vllm.input_buffers.query_start_loc[: num_reqs + 1].numpy(force=True)
+            metadata |= self.drafter.state_metadata(starts, starts[:0])
         if not is_full:
             return lambda mode: self._run_model(
                 Pass(Shape(mode, num_rows, num_reqs), metadata, slots)
@@ -140,6 +143,7 @@ class Passes:
         """Makes `count` drafts a request. Returns their logits, unless a full graph made them."""
         shape = self.graphs.choose(rows.num_rows, count)
         starts = np.append(0, rows.num_rows.cumsum()).astype(np.int32)
+        starts = np.pad(starts, (0, shape.num_reqs - len(rows.num_rows)), mode="edge")
         self._lay_out(rows, starts, shape)
         slots = self.vllm.expanded_slot_mappings[:, : shape.num_tokens]
         seq_lens = torch.from_numpy(rows.max_seq_lens)
@@ -147,6 +151,7 @@ class Passes:
         metadata = self.vllm._build_attn_metadata(
             len(seq_lens), shape, starts, seq_lens, 0, slot_mappings=slots
         )
+        metadata |= self.drafter.state_metadata(starts, rows.max_seq_lens)
         if shape.is_full_graph:
             if self.states is not None:
                 torch.cat([*states], dim=-1, out=self.states[: len(states[0])])
@@ -166,7 +171,6 @@ class Passes:
             slots[:, num_rows : shape.num_tokens].fill_(PAD_SLOT_ID)
         if num_reqs < shape.num_reqs:
             buffers.seq_lens[num_reqs : shape.num_reqs].zero_()
-            starts = np.pad(starts, (0, shape.num_reqs - num_reqs), mode="edge")
         async_tensor_h2d(starts, out=buffers.query_start_loc[: len(starts)])
         for group_id, block_size in self.block_sizes().items():
             ops.lay_out_draft(

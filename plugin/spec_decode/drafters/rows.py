@@ -75,18 +75,26 @@ def next_pass(last: Rows, tokens: Tensor, positions: Tensor, max_model_len: int)
 
 
 def catch_up_passes(context: DraftContext, max_rows: int) -> Iterator[Rows]:
-    """The tokens that have no draft KV, up to where this step begins, `max_rows` at a time.
-
-    Every request needs a row in each pass. One with nothing left to catch up on gets the first
-    position of this step, which the step's own pass then overwrites.
-    """
-    batch, num_reqs, device = context.batch, context.batch.num_reqs, context.next_tokens.device
+    """The tokens that have no draft KV, up to where this step begins."""
+    batch, num_reqs = context.batch, context.batch.num_reqs
     ends = batch.seq_lens_cpu_upper_bound.numpy()[:num_reqs]
     ends = ends - np.diff(batch.query_start_loc_np[: num_reqs + 1])
     gaps = [
         context.plan.catch_up.get(name, end) for name, end in zip(batch.req_ids, ends, strict=True)
     ]
-    left = np.maximum(ends - gaps, 0)
+    return of_text(context, np.array(gaps), ends, max_rows)
+
+
+def of_text(
+    context: DraftContext, begins: np.ndarray, ends: np.ndarray, max_rows: int
+) -> Iterator[Rows]:
+    """Passes over a span of each request's text, `max_rows` at a time.
+
+    Every request needs a row in each pass. One with nothing left gets the position at its end,
+    which the step's own pass then overwrites.
+    """
+    batch, num_reqs, device = context.batch, context.batch.num_reqs, context.next_tokens.device
+    left = np.maximum(ends - begins, 0)
     while left.any():
         before = left.cumsum() - left
         taken = np.clip(max_rows - num_reqs - before, 1, None).clip(max=left)

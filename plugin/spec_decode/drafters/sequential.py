@@ -29,9 +29,8 @@ class Sequential(Attending):
         inputs, stop = self.first_rows(context, k), self._early_stop(context, k)
         drafts = context.next_tokens.new_empty(num_reqs, k)
         done, logits = self._run(inputs, min(k, 1), drafts, 0)
-        if self.traits.needs_host_lengths and k > 1:  # Later passes follow on from the next token.
-            spare = inputs.num_rows - 1 - inputs.num_kept.numpy(force=True)
-            inputs = inputs._replace(max_seq_lens=inputs.max_seq_lens - spare.clip(min=0))
+        if k > 1:
+            inputs = self.before_later_passes(inputs)
         while done < k:
             if (
                 stop
@@ -44,6 +43,13 @@ class Sequential(Attending):
             count = k - done if passes.graphs.find_full(inputs.num_rows, k - done) else 1
             done, logits = self._run(inputs, count, drafts, done)
         return drafts
+
+    def before_later_passes(self, first: rows.Rows) -> rows.Rows:
+        """They follow on from the next token, and not from any spare rows after it."""
+        if not self.traits.needs_host_lengths:
+            return first
+        spare = first.num_rows - 1 - first.num_kept.numpy(force=True)
+        return first._replace(max_seq_lens=first.max_seq_lens - spare.clip(min=0))
 
     def _run(
         self, inputs: rows.Rows, count: int, drafts: Tensor, done: int

@@ -50,7 +50,7 @@ def head_kind(hf_config: Any) -> HeadKind | None:
 
 class Format:
     name: ClassVar[str]
-    drafter: ClassVar[type[Drafter]]
+    drafter: type[Drafter]
     # Fills the rows after a request's next token.
     mask_token_id = 0
     max_drafts: int | None = None

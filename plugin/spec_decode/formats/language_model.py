@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any
 
+from ...families import RECURRENT, as_text_only
 from ..drafters.base import Drafter
+from ..drafters.hybrid import Hybrid
 from ..drafters.sequential import Sequential
 from .base import Format, Shapes, head_kind
 
@@ -14,7 +16,12 @@ GENERATES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 class LanguageModel(Format):
     name = "sequential"
-    drafter: ClassVar[type[Drafter]] = Sequential
+    drafter: type[Drafter] = Sequential
+
+    def __init__(self, hf_config: Any) -> None:
+        super().__init__(hf_config)
+        if hf_config is not None and hf_config.get_text_config().model_type in RECURRENT:
+            self.drafter = Hybrid
 
     @classmethod
     def recognises(cls, hf_config: Any) -> bool:
@@ -31,6 +38,10 @@ class LanguageModel(Format):
         It would give the drafter its short length by default, though the target has the long set.
         """
         draft, text = spec.draft_model_config, self.config.get_text_config()
+        if draft.is_multimodal_model:
+            draft.multimodal_config.language_model_only = True
+            draft.skip_tokenizer_init = True  # It would look for the tokens that mark images.
+            as_text_only(draft)
         rope_type = (getattr(text, "rope_parameters", None) or {}).get("rope_type")
         if rope_type == "longrope" and spec.max_model_len is None:
             target_length = spec.target_model_config.max_model_len

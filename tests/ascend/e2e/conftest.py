@@ -5,10 +5,17 @@ import os
 
 import pytest
 
+from tests.ascend.e2e import cpu_peer
 from tests.e2e.conftest import _worker_imported  # noqa: F401
 
 STAND_IN = os.environ.get("STAND_IN_BUILD")
 stand_in_only = pytest.mark.skipif(not STAND_IN, reason="only the stand-in can count or fake this")
+
+
+@pytest.fixture(scope="session")
+def check():
+    with cpu_peer.started() as check:
+        yield check
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import sys
 from tests.kernels.builds import ROOT
 from tests.models import TINY_VOCAB
 
-# The NPU works in half precision, so it may take a token that is this close to the best.
+# In float16 the NPU may take a token that is this close to the best. bfloat16 has 3 bits fewer.
 NEAR_TIE = 0.03
 
 
@@ -21,25 +21,29 @@ def started():
     command = [sys.executable, "-m", __name__]
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, **pipes) as peer:
 
-        def check(model, prompts, answers):
+        def check(model, prompts, answers, in_bfloat16=False):
             print(json.dumps([model, prompts, answers]), file=peer.stdin, flush=True)
             gaps = json.loads(next(line for line in peer.stdout if line.startswith("[")))
             assert len(gaps) == sum(map(len, answers)) > 0
-            assert max(gaps) < NEAR_TIE
-            assert gaps.count(0) > 0.95 * len(gaps)
+            assert max(gaps) < NEAR_TIE * (8 if in_bfloat16 else 1), gaps
+            assert gaps.count(0) > (0.85 if in_bfloat16 else 0.95) * len(gaps), gaps
 
         yield check
 
 
 def _serve():
     """Answers each line with how far each token's log-probability is below the best."""
+    from tests.e2e.conftest import start_engines_quickly
     from tests.e2e.engines import generate, greedy, tiny_engine
 
+    start_engines_quickly()
     with contextlib.ExitStack() as stack:
-        engines = {}
+        engines, settings = {}, {"max_logprobs": TINY_VOCAB, "language_model_only": True}
         for model, prompts, answers in map(json.loads, sys.stdin):
             if model not in engines:
-                engines[model] = stack.enter_context(tiny_engine(model, max_logprobs=TINY_VOCAB))
+                stack.close()  # Each takes memory, and tests of one model come together.
+                engines.clear()
+                engines[model] = stack.enter_context(tiny_engine(model, **settings))
             texts = [(prompt + answer) for prompt, answer in zip(prompts, answers, strict=True)]
             # The last token is scored as a sample, so that a text may fill the context.
             scoring = greedy(1, prompt_logprobs=1, logprobs=TINY_VOCAB)

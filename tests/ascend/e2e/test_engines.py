@@ -6,7 +6,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.ascend.e2e import cpu_peer, variants
+from tests.ascend.e2e import variants
 from tests.ascend.e2e.conftest import STAND_IN, stand_in_only
 from tests.e2e import counting, drafting, scripted, trained_heads
 from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
@@ -50,12 +50,6 @@ def npu_engine(model, **arguments):
 
 def answers(llm):
     return tokens_of(generate(llm, PROMPTS, greedy(COUNT)))
-
-
-@pytest.fixture(scope="module")
-def check():
-    with cpu_peer.started() as check:
-        yield check
 
 
 @pytest.fixture(scope="module")

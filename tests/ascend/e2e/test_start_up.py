@@ -121,8 +121,8 @@ def test_the_default_graphs_fit_the_streams_of_the_costliest_layout(
 
 def test_more_graphs_than_there_are_streams_for_are_refused(tmp_path):
     spec = volley(save_config(tmp_path / "drafter"), adaptive=True)
-    settings = {"speculative_config": spec, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
-    sizes = {"decode_cudagraph_capture_request_sizes": list(range(1, 257))}
+    settings = {"speculative_config": spec, "max_num_seqs": 512, "max_num_batched_tokens": 8192}
+    sizes = {"decode_cudagraph_capture_request_sizes": list(range(1, 513))}
     configure(tmp_path, compilation_config=sizes, **settings)
     with pytest.raises(ValueError, match=r"\d+ graphs, since a device has streams for 880"):
         configure(tmp_path, compilation_config=sizes, tensor_parallel_size=2, **settings)

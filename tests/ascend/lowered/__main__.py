@@ -107,7 +107,7 @@ def enlarged(variant):
 
 
 def compile_engine_launches(folder):
-    for name in builds.records(folder, "module"):
+    for name in sorted(builds.records(folder, "module")):
         if ".third_party." not in name:  # vLLM copes without those.
             importlib.import_module(name)
     launches = set(builds.records(folder, "launch"))

@@ -69,7 +69,7 @@ def biases_with_spare_lanes():
     return [logits]
 
 
-# The backend refuses state-space models, and filters by top-k and top-p without Triton.
+# The backend keeps recurrent states, and filters by top-k and top-p, without Triton.
 CASES = {
     name: case
     for name, case in host_kernel_cases.CASES.items()

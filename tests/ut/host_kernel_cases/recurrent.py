@@ -1,14 +1,8 @@
-"""Convolutions and their state. The copies are patches, which are held to the same originals."""
+"""The bookkeeping of recurrent states. The copies are patches, held to the same originals."""
 
 from types import SimpleNamespace
 
 import torch
-from vllm.model_executor.layers.mamba import checkpoint
-from vllm.model_executor.layers.mamba.ops.causal_conv1d import (
-    causal_conv1d_fn,
-    causal_conv1d_update,
-)
-from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -17,50 +11,6 @@ from vllm.v1.worker.utils import KVBlockZeroer
 from tests.ut.host_kernel_cases.common import CPU, case, int32, step
 
 CHANNELS, TAPS, K = 20, 3, 3
-
-
-def convolution():
-    states = torch.randn(8, TAPS - 1 + K, CHANNELS).transpose(1, 2)
-    return states, torch.randn(CHANNELS, TAPS), torch.randn(CHANNELS)
-
-
-@case
-def convolving_prompts():
-    (states, weight, bias), x = convolution(), torch.randn(30, CHANNELS)
-    starts, blocks = int32([0, 1, 2, 13, 24, 30]), int32([3, 1, 6, 2, 0])
-    resumes = torch.tensor([True, False, True, False, True])
-    plan = SimpleNamespace()
-    plan.nums_dict, plan.batch_ptr, plan.token_chunk_offset_ptr = compute_causal_conv1d_metadata(
-        starts, device=CPU
-    )
-    outputs = [
-        causal_conv1d_fn(x.T, weight, added, states, starts, blocks, resumes, act, metadata=plan)
-        for added, act in ((None, None), (bias, "silu"))
-    ]
-    saved = checkpoint.MambaPrefillCheckpointMetadata(
-        int32([0, 0, 8, 2, 4]), int32([4, 0, 5, 7, 0])
-    )
-    checkpoint.MambaPrefillCheckpointExporter(TAPS - 1).export(
-        saved, raw_qkv=x, conv_state=states, cu_seqlens=starts
-    )
-    return [*(output[:, :24] for output in outputs), states]
-
-
-@case
-def convolving_steps():
-    states, weight, bias = convolution()
-    blocks = int32([[3, 7], [1, 7], [0, 7], [2, 7]])
-    plain = causal_conv1d_update(torch.randn(4, CHANNELS), states, weight, bias, "silu", blocks)
-    verified = causal_conv1d_update(
-        torch.randn(9, CHANNELS),
-        states,
-        weight,
-        conv_state_indices=blocks,
-        num_accepted_tokens=int32([4, 2, 1, 1]),
-        query_start_loc=int32([0, 4, 5, 7, 9]),
-        max_query_len=K + 1,
-    )
-    return [plain, verified, states]
 
 
 @case

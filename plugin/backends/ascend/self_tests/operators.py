@@ -7,9 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from .... import ops
+from ....ops.pointwise import clipped_swiglu
 from ....ops.self_tests import expect, noise
 from ....ops.weight_formats import INT4, INT8, Quantized, StaticInput
 from .. import attention, graphs, latent, layers, products, sampling
@@ -23,14 +25,17 @@ LENGTHS = attention.MASK_SIZE + 50, BLOCK_SIZE + 30
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, causal: bool
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, causal: bool, sinks: Any
 ) -> Tensor:
     """One request's attention. The queries are those of its last tokens."""
     grouped = query.float().unflatten(1, (key.shape[1], -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, key.float()) * scale
     back = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
     scores.masked_fill_(((back < 0) & causal) | (back.abs() >= (window or len(key))), -torch.inf)
-    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.float()).flatten(1, 2)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.view(key.shape[1], -1, 1, 1))
+    return torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), value.float()).flatten(1, 2)
 
 
 def paged_attention(
@@ -43,6 +48,7 @@ def paged_attention(
     window: int = 0,
     in_graph: bool = False,
     causal: bool = True,
+    with_sinks: bool = False,
 ) -> None:
     """Writes a cache and attends to it. The default sizes mean latent attention."""
     is_latent, scale = head_size == sum(LATENT_SIZES), head_size**-0.5
@@ -56,25 +62,30 @@ def paged_attention(
     key[[last, last - window + 1, last - window] if window else [last]] = magnet.to(dtype)
     cached = key.split(LATENT_SIZES, 2) if is_latent else (key, value)
     requests = query.split(rows), key.split(lengths), cached[0 if is_latent else 1].split(lengths)
+    sinks = (16 + noise(heads)).float() if with_sinks else None  # As strong as those keys.
     expected = torch.cat(
-        [_attend(*it, scale, window, causal) for it in zip(*requests, strict=True)]
+        [_attend(*it, scale, window, causal, sinks) for it in zip(*requests, strict=True)]
     )
 
     width = lengths[0] // BLOCK_SIZE + 1
     table = torch.arange(2 * width, 0, -1).view(2, width)
     slots = (table[..., None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
-    slots = attention.to_slots(torch.cat([slots[0, : lengths[0]], slots[1, : lengths[1]]]))
+    spacing = (latent.LatentBuilder if is_latent else attention.BatchBuilder).spacing
+    slots = attention.to_slots(torch.cat([slots[0, : lengths[0]], slots[1, : lengths[1]]]), spacing)
     sizes = cached[0].shape[2], cached[1].shape[2]
     memory = torch.zeros(2 * width + 1, kv_heads, BLOCK_SIZE, sum(sizes), dtype=dtype)
-    caches = attention.split_cache(memory.to(device), sizes)
-    query, slots, table, *new = (it.to(device) for it in (query, slots, table.int(), *cached))
+    caches = (latent if is_latent else attention).split_cache(memory.to(device))
+    query, slots, table, *new = (
+        it.to(device) for it in (query, slots, spacing * table.int(), *cached)
+    )
+    sinks = sinks if sinks is None else sinks.to(device)
     batch = attention.Batch(list(itertools.accumulate(rows)), list(rows), table, slots, causal)
 
     def run() -> Tensor:
         attention.write(new[0], new[1], caches, slots)
         if is_latent:
             return latent.attend(batch, query.split(LATENT_SIZES, 2), caches, scale)
-        return batch.attend(query, caches[0], caches[1], window, scale=scale)
+        return batch.attend(query, caches[0], caches[1], scale, window, sinks)
 
     # As in an engine, a graph is captured with the shortest lengths and replayed with others.
     if in_graph:
@@ -129,6 +140,7 @@ def experts(
     hidden_size: int,
     size: int,
     expert_parallel: bool,
+    like_gpt_oss: bool = False,
 ) -> None:
     x, weights = noise(3, hidden_size).to(dtype), noise(3, per_token).float().softmax(1)
     gate_up = (noise(count, 2 * size, hidden_size) * hidden_size**-0.5).to(dtype)
@@ -140,14 +152,19 @@ def experts(
         w13_weight=gate_up.to(device),
         w2_weight=down.to(device),
         expert_map=object() if expert_parallel else None,
+        activation=MoEActivation.SWIGLUOAI if like_gpt_oss else MoEActivation.SILU,
     )
+    biases = [like_gpt_oss * noise(*it.shape[:2]).to(dtype) for it in (gate_up, down)]
+    if like_gpt_oss:
+        layer.w13_bias, layer.w2_bias = (it.to(device) for it in biases)
     method: Any = SimpleNamespace(stacks={})
     actual = AscendExperts.mix(method, layer, *(it.to(device) for it in (x, weights, chosen)))
     expected = torch.zeros(x.shape)
     for row, choice in (chosen >= 0).nonzero():
         expert = chosen[row, choice]
-        gate, up = (gate_up[expert].float() @ x[row].float()).chunk(2)
-        expected[row] += weights[row, choice] * (down[expert].float() @ (F.silu(gate) * up))
+        both = gate_up[expert].float() @ x[row].float() + biases[0][expert]
+        inner = clipped_swiglu(both[None])[0] if like_gpt_oss else F.silu(both[:size]) * both[size:]
+        expected[row] += weights[row, choice] * (down[expert].float() @ inner + biases[1][expert])
     expect(actual, expected)
 
 

@@ -8,10 +8,11 @@ from torch import nn
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
+from ...recurrent import DeltaNet, Recurrent
 from .. import layers
 from ..attention import AscendAttention
 from ..latent import AscendLatentAttention
-from . import operators
+from . import operators, recurrent
 
 # Routing is tried on all experts, but made this narrow. Two experts then try the real width.
 NARROW = 32
@@ -41,7 +42,7 @@ def _attention(dtype: torch.dtype, **sizes: int) -> Iterator[Variant]:
 
 
 def _experts(
-    dtype: torch.dtype, count: int, per_token: int, hidden_size: int, size: int
+    dtype: torch.dtype, count: int, per_token: int, hidden_size: int, size: int, **more: bool
 ) -> Iterator[Variant]:
     """With and without expert parallelism, for which the doctor has no flag."""
     names = "count", "per_token", "hidden_size", "size", "expert_parallel"
@@ -50,7 +51,9 @@ def _experts(
         (count, per_token, hidden_size, NARROW, True),
         (2, min(2, per_token), hidden_size, size, False),
     ):
-        yield _variant(operators.experts, dtype=dtype, **dict(zip(names, values, strict=True)))
+        yield _variant(
+            operators.experts, dtype=dtype, **dict(zip(names, values, strict=True)), **more
+        )
 
 
 def _quantized(layer: Any, dtype: torch.dtype) -> Iterator[Variant]:
@@ -67,6 +70,16 @@ def _quantized(layer: Any, dtype: torch.dtype) -> Iterator[Variant]:
                 yield _variant(operators.quantized_experts, **sizes)
 
 
+def _recurrent(layer: Recurrent, dtype: torch.dtype) -> Iterator[Variant]:
+    channels, _, taps = layer.convolution.weight.shape
+    yield _variant(recurrent.convolution, dtype=dtype, channels=channels, taps=taps)
+    if isinstance(layer, DeltaNet):
+        heads = {"key_heads": layer.num_k_heads, "heads": layer.num_v_heads}
+        sizes = {name: count // layer.tp_size for name, count in heads.items()}
+        sizes |= {"key_size": layer.head_k_dim, "value_size": layer.head_v_dim}
+        yield _variant(recurrent.delta_rule, dtype=dtype, **sizes)
+
+
 def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[Variant]:
     """The model may be on the meta device. Layers that are alike repeat their variants."""
     layer: Any
@@ -76,11 +89,16 @@ def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[
             yield from _attention(dtype, heads=impl.num_heads)
         elif isinstance(impl, AscendAttention):
             sizes = {"kv_heads": impl.num_kv_heads, "head_size": impl.head_size}
+            sizes |= {} if impl.sinks is None else {"with_sinks": True}
             yield from _attention(dtype, heads=impl.num_heads, **sizes, window=impl.window)
         elif getattr(layer, "causal", True) is False:  # A layer of a DFlash head.
             impl = layer.attn.impl
             sizes = {"kv_heads": impl.num_kv_heads, "head_size": impl.head_size, "causal": False}
             yield from _attention(dtype, heads=impl.num_heads, **sizes, window=impl.window)
+        elif isinstance(layer, Recurrent):
+            yield from _recurrent(layer, dtype)
+        elif isinstance(layer, layers.AscendGemmaRMSNorm):
+            yield _variant(operators.norm, dtype=dtype, size=len(layer.weight))
         elif isinstance(layer, layers.AscendRMSNorm):
             yield _variant(operators.norm, dtype=dtype, size=layer.hidden_size)
         elif isinstance(layer, layers.AscendRotaryEmbedding):
@@ -89,7 +107,8 @@ def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[
                 yield _variant(operators.rotary, dtype=dtype, **sizes, is_neox=layer.is_neox_style)
         elif isinstance(layer, MoERunner):
             count, hidden_size, size = layer.routed_experts.w2_weight.shape
-            yield from _experts(dtype, count, layer.router.top_k, hidden_size, size)
+            more = {"like_gpt_oss": True} if layer.routed_experts.moe_config.has_bias else {}
+            yield from _experts(dtype, count, layer.router.top_k, hidden_size, size, **more)
         yield from _quantized(layer, dtype)
         for part in layer.children():
             # An activation has no size of its own, but the projection after it has. In a model
@@ -109,6 +128,10 @@ def typical() -> Iterator[Variant]:
     yield from _attention(torch.float16, heads=4, kv_heads=4, head_size=64)
     yield from _attention(dtype, heads=4, kv_heads=1, head_size=256, window=512)
     yield from _attention(dtype, heads=20)
+    yield from _attention(dtype, heads=8, kv_heads=1, head_size=64, window=128, with_sinks=True)
+    yield _variant(recurrent.convolution, dtype=dtype, channels=1024, taps=4)
+    heads = {"key_heads": 2, "heads": 4, "key_size": 128, "value_size": 128}
+    yield _variant(recurrent.delta_rule, dtype=dtype, **heads)
     yield _variant(operators.norm, dtype=dtype, size=4096)
     yield _variant(operators.activation, dtype=dtype, size=12288)
     for is_neox in (True, False):
@@ -116,6 +139,7 @@ def typical() -> Iterator[Variant]:
             operators.rotary, dtype=dtype, head_size=128, rotary_size=64, is_neox=is_neox
         )
     yield from _experts(dtype, 32, 8, 2048, 768)
+    yield from _experts(dtype, 32, 4, 512, 256, like_gpt_oss=True)
     sizes = {"dtype": dtype, "inputs": 2048, "outputs": 1536}
     for bits, is_static in (8, True), (8, False), (4, False):
         yield _variant(operators.quantized_linear, **sizes, bits=bits, is_static=is_static)

@@ -84,8 +84,7 @@ def _check_latent_heads(query, key, value, kv_heads, query_rope, key_rope):
     require(key.shape[1] <= 1024, "blocks of at most 1024")
 
 
-@operator
-def npu_fused_infer_attention_score(
+def _attend(
     query,
     key,
     value,
@@ -104,6 +103,7 @@ def npu_fused_infer_attention_score(
     num_key_value_heads=0,
     sparse_mode=0,
     block_size=0,
+    sinks=None,
 ):
     require = rules_of(OP_PLUGIN, "FusedInferAttentionScoreKernelNpuOpApi.cpp")
     require(input_layout in LAYOUTS, "layout")
@@ -162,9 +162,97 @@ def npu_fused_infer_attention_score(
         scores = score(query, key) + (0 if query_rope is None else score(query_rope, key_rope))
         back = torch.arange(length - (end - begin), length)[:, None] - torch.arange(length)
         weights = (scores * scale).masked_fill((back > before) | (-back > after), -torch.inf)
-        mixed = torch.einsum("hgqk,khd->qhgd", weights.softmax(-1), seen(value))
+        if sinks is not None:
+            column = sinks.float().view(kv_heads, -1, 1, 1).expand(*weights.shape[:3], 1)
+            weights = torch.cat([weights, column], -1)
+        mixed = torch.einsum("hgqk,khd->qhgd", weights.softmax(-1)[..., :length], seen(value))
         out[begin:end] = mixed.flatten(1, 2)
     return out, torch.zeros(0)
+
+
+@operator
+def npu_fused_infer_attention_score(query, key, value, **settings):
+    return _attend(query, key, value, **settings)
+
+
+@operator
+def npu_fused_infer_attention_score_v2(
+    query,
+    key,
+    value,
+    *,
+    learnable_sink,
+    actual_seq_qlen,
+    actual_seq_kvlen,
+    num_query_heads=1,
+    softmax_scale=1.0,
+    **settings,
+):
+    require = rules_of(DOCS, "npu_fused_infer_attention_score_v2, learnable_sink")
+    require(learnable_sink.dtype == torch.bfloat16, "sinks in bfloat16")
+    require(learnable_sink.shape == (num_query_heads,), "a sink for each head")
+    require(query.shape[2] <= 128, "heads of at most 128")
+    require = rules_of(VLLM_ASCEND, "attention/attention_v1.py")
+    require(settings.get("sparse_mode") in (3, 4), "mode 3 or 4 with sinks")
+    settings |= {"actual_seq_lengths": actual_seq_qlen, "actual_seq_lengths_kv": actual_seq_kvlen}
+    settings |= {"num_heads": num_query_heads, "scale": softmax_scale}
+    return _attend(query, key, value, sinks=learnable_sink, **settings)
+
+
+def _delta_rule(require, query, key, value, state, beta, g, lengths, scale):
+    """Checks what both forms take. Returns a function that moves a state on by one row."""
+    tensors = query, key, value, state, beta
+    require(one_dtype(*tensors) and query.dtype == torch.bfloat16, "bfloat16, on A2 and A3")
+    require((g.dtype, lengths.dtype) == (torch.float32, torch.int32), "float32 g, int32 lengths")
+    require(query.shape == key.shape and value.shape[1] % key.shape[1] == 0, "heads that divide")
+    require(beta.shape == g.shape == value.shape[:2], "a beta and a g for each head")
+    require(state.shape[1:] == (*value.shape[1:], key.shape[2]), "states of [heads, value, key]")
+    require(lengths.min() >= 1 and lengths.sum() == len(query), "lengths that cover the rows")
+    require = rules_of(VLLM_ASCEND, "attention/gdn.py")
+    require(contiguous(*tensors, g, lengths), "contiguous tensors")
+    require(not (key.float().norm(dim=2) > 1.02).any(), "keys that are normalised already")
+    group = value.shape[1] // key.shape[1]
+    queries, keys = (it.float().repeat_interleave(group, 1) for it in (query, key))
+
+    def advance(state, row):
+        state = state * g[row, :, None, None].exp()
+        error = value[row] - torch.einsum("hvk,hk->hv", state, keys[row])
+        state = state + torch.einsum("hv,hk->hvk", beta[row, :, None] * error, keys[row])
+        return state, scale * torch.einsum("hvk,hk->hv", state, queries[row])
+
+    return advance
+
+
+@operator
+def npu_chunk_gated_delta_rule(
+    query, key, value, *, beta, initial_state, actual_seq_lengths, g, scale=1.0
+):
+    require, lengths = rules_of(DOCS, "npu_chunk_gated_delta_rule"), actual_seq_lengths
+    advance = _delta_rule(require, query, key, value, initial_state, beta, g, lengths, scale)
+    require(value.shape[1] <= 64 and max(initial_state.shape[2:]) <= 128, "64 heads of up to 128")
+    require(len(initial_state) == len(lengths), "a state for each request")
+    out, states = torch.empty_like(value), initial_state.float()
+    for row, request in enumerate(torch.repeat_interleave(lengths).tolist()):
+        states[request], out[row] = advance(states[request], row)
+    return out, states.bfloat16()
+
+
+@operator
+def npu_recurrent_gated_delta_rule(
+    query, key, value, state, *, beta, scale, actual_seq_lengths, ssm_state_indices, g
+):
+    require, lengths = rules_of(DOCS, "npu_recurrent_gated_delta_rule"), actual_seq_lengths
+    advance = _delta_rule(require, query, key, value, state, beta, g, lengths, scale)
+    require(lengths.max() <= 8, "at most 8 rows a request")
+    require(ssm_state_indices.dtype == torch.int32, "int32 indices")
+    require(len(ssm_state_indices) == len(query) <= len(state), "a state for each row")
+    out = torch.empty_like(value)
+    for rows in torch.arange(len(query)).split(lengths.tolist()):
+        current = state[ssm_state_indices[rows[0]]].float()
+        for row in rows:
+            current, out[row] = advance(current, row)
+            state[ssm_state_indices[row]] = current
+    return out
 
 
 @operator
@@ -218,6 +306,15 @@ def npu_swiglu(self, dim=-1):
     require(self.numel() and self.shape[dim] % 2 == 0, "two halves that are not empty")
     first, second = self.float().chunk(2, dim)
     return (first * first.sigmoid() * second).to(self.dtype)
+
+
+@operator
+def npu_clipped_swiglu(x):
+    require = rules_of(DOCS, "npu_clipped_swiglu")
+    require(x.dtype in FLOATS and contiguous(x), "contiguous floats")
+    require(x.ndim > 1 and x.shape[-1] % 2 == 0, "rows of pairs")
+    first, second = x.float().unflatten(-1, (-1, 2)).clamp(max=7).unbind(-1)
+    return (first * (1.702 * first).sigmoid() * (second.clamp(min=-7) + 1)).to(x.dtype)
 
 
 @operator
@@ -287,7 +384,15 @@ def npu_moe_init_routing_v2(
 
 @operator
 def npu_grouped_matmul(
-    x, weight, *, group_list, split_item=0, group_type=None, group_list_type=0, **quantized
+    x,
+    weight,
+    *,
+    group_list,
+    split_item=0,
+    group_type=None,
+    group_list_type=0,
+    bias=None,
+    **quantized,
 ):
     require = rules_of(OP_PLUGIN, "GroupedMatmulKernelNpuOpApi.cpp")
     require(split_item in (0, 1, 2, 3), "split item")
@@ -307,10 +412,17 @@ def npu_grouped_matmul(
     require((used := int(counts.sum())) <= len(rows), "groups within the rows")
     groups = rows[:used].split(counts.tolist())
     if quantized:
-        products = _quantized_groups(groups, matrices, group_list_type, **quantized)
+        products = _quantized_groups(groups, matrices, group_list_type, bias=bias, **quantized)
     else:
         pairs = zip(groups, matrices, strict=True)
-        products = torch.cat([group.float() @ it.float() for group, it in pairs]).to(rows.dtype)
+        products = torch.cat([group.float() @ it.float() for group, it in pairs])
+        if bias:
+            wanted = torch.float32 if rows.dtype == torch.bfloat16 else rows.dtype
+            require(
+                (bias[0].dtype, bias[0].shape) == (wanted, matrices.shape[::2]), "fitting biases"
+            )
+            products += bias[0].repeat_interleave(counts, 0)
+        products = products.to(rows.dtype)
     return [
         torch.cat([products, products.new_full((len(rows) - used, products.shape[1]), torch.nan)])
     ]
