@@ -18,7 +18,7 @@ drafter: setup
 		$(BIN)/python -m vllm_volley.adapt.checkpoint drafters/SmolLM2-135M-PARD $(DRAFTER)
 
 # Longest first, since two run at a time.
-SUITES := spec_decode singlecard multicard ascend kernels planning ut
+SUITES := singlecard spec_decode ascend multicard planning kernels ut
 PATHS_spec_decode := tests/e2e/singlecard/spec_decode
 PATHS_ascend := tests/ascend --ignore tests/ascend/e2e
 PATHS_multicard := tests/e2e/multicard

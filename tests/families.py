@@ -44,6 +44,8 @@ LFM2 = {
 # Its weights are large enough for the activation to reach its limits.
 GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 20}
 GPT_OSS |= {"hidden_size": 96, "intermediate_size": 96, "max_position_embeddings": 131072}
+# Those large weights also magnify the rounding of inputs, so this is twice the usual tolerance.
+MXFP4_ERROR = 0.06
 GEMMA3 = {"sliding_window": 20, "query_pre_attn_scalar": 24}
 GEMMA3 |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 # The text model's type and config, and for a multimodal one, the type of the whole and its eyes.

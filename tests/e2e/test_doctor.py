@@ -61,15 +61,11 @@ def make(folder, **config):
     return add_tokenizer(make_tiny(folder, **config))
 
 
-GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}
-
-
 @cpu_only
 @pytest.mark.parametrize(
     ("role", "config", "what"),
     [
-        ("target", GPT_OSS, "attention sinks"),
-        ("drafter", GPT_OSS, "attention sinks"),
+        ("drafter", {"model_type": "bloom"}, "ALiBi attention"),
         ("target", {"model_type": "bloom"}, "ALiBi attention"),
         ("target", {"model_type": "llama4_text", "intermediate_size_mlp": 64}, "experts with"),
     ],

@@ -123,6 +123,8 @@ def test_the_drafters_length_is_labelled_and_the_targets_is_not(configure, log):
         ({"cpu_offload_gb": 1}, {}, "--cpu-offload-gb. Drop the flag"),
         ({"cudagraph_capture_sizes": [1]}, {}, "--cudagraph-capture-sizes. Drop the flag"),
         ({"moe_backend": "triton"}, {}, "--moe-backend. Drop the flag"),
+        ({}, {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}, "VLLM_SSM_CONV_STATE_LAYOUT. Unset it"),
+        ({"mamba_cache_dtype": "float16"}, {}, "--mamba-cache-dtype. Drop the flag"),
         ({"optimization_level": 3}, {}, "-O3. Drop the flag"),
         ({"compilation_config": {"mode": 3}}, {}, "mode in --compilation-config, and uses NONE"),
         ({"compilation_config": {"cudagraph_mode": "FULL"}}, {}, "cudagraph_mode in --compil"),

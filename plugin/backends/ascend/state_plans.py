@@ -71,7 +71,8 @@ class Layout(NamedTuple):
             parts = sent(own, rows[own], own_rows, firsts, places, keepers, columns)
             groups.append(Group(is_chunked, parts[0], parts[1].int(), *parts[2:]))
         shifted_by = np.where(tokens < reach, readers, len(rows))
-        return Layout(*sent(requests, reads, shifted_by), groups)  # type: ignore[call-arg]
+        arrays = sent(requests, reads, shifted_by)
+        return cls(arrays[0], arrays[1], arrays[2], groups)
 
 
 class Plan(NamedTuple):

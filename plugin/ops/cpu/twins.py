@@ -126,7 +126,10 @@ def causal_conv(
     bias: Tensor | None,
     silu: bool,
     states: Tensor,
-    *batch: Tensor,
+    query_start_loc: Tensor,
+    blocks: Tensor,
+    resumes: Tensor,
+    num_saved: Tensor,
 ) -> None:
     count, width = x.shape
     require(states.shape[2:] == (width,), "the states must have the channels of x")
@@ -138,7 +141,7 @@ def causal_conv(
         None if bias is None else address("bias", bias, x.dtype, width),
         silu,
         arguments.states(states, x.dtype),
-        arguments.state_batch(*batch),
+        arguments.state_batch(query_start_loc, blocks, resumes, num_saved),
     )
 
 
@@ -153,7 +156,10 @@ def gated_delta_rule(
     norm_weight: Tensor,
     epsilon: float,
     states: Tensor,
-    *batch: Tensor,
+    query_start_loc: Tensor,
+    blocks: Tensor,
+    resumes: Tensor,
+    num_saved: Tensor,
 ) -> None:
     (count, width), (_, heads, key_size, value_size), dtype = qkv.shape, states.shape, qkv.dtype
     key_heads, rest = divmod(width - heads * value_size, 2 * key_size)
@@ -175,7 +181,7 @@ def gated_delta_rule(
         rows("step", step, dtype, count, heads),
         layer,
         arguments.states(states, torch.float32),
-        arguments.state_batch(*batch),
+        arguments.state_batch(query_start_loc, blocks, resumes, num_saved),
     )
 
 

@@ -3,7 +3,7 @@
 The newest token is followed by K - 1 masks, at consecutive positions under the usual causal mask.
 """
 
-from typing import Any, ClassVar
+from typing import Any
 
 from ..drafters.base import Drafter
 from ..drafters.parallel import Parallel
@@ -13,7 +13,7 @@ from .language_model import LanguageModel
 
 class Pard(LanguageModel):
     name = "PARD"
-    drafter: ClassVar[type[Drafter]] = Parallel
+    drafter: type[Drafter] = Parallel
 
     def __init__(self, hf_config: Any) -> None:
         super().__init__(hf_config)

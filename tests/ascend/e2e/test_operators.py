@@ -24,7 +24,7 @@ def test_the_doctor_with_no_model_finds_every_kernel_and_operator_right():
     right = {it["name"] for it in findings if it["detail"].endswith("; matches its reference")}
     assert right > {"triton", "verify", "lay_out_draft", "batch_memcpy", "top_k_top_p"}
     assert right > {"paged_attention", "norm", "activation", "rotary", "experts"}
-    assert right > {"quantized_linear", "quantized_experts"}
+    assert right > {"quantized_linear", "quantized_experts", "convolution", "delta_rule"}
     (environment,) = (it["detail"] for it in findings if it["name"] == "environment")
     assert "HCCL_OP_EXPANSION_MODE=" in environment
 
@@ -89,7 +89,7 @@ FAULTS = {
         altered(ATTENTION, pre_tokens=lambda it: it - 1),
         ("paged_attention .*window=512", 5, DIFFERS),
     ),
-    "a missed update": (missed_update, ("paged_attention .*in_graph", 6, DIFFERS)),
+    "a missed update": (missed_update, ("paged_attention .*in_graph", 8, DIFFERS)),
     "the docs' word for rotary pairs": (
         altered("npu_mrope", rotary_mode=lambda it: it.replace("interleave", "interleaved")),
         (
@@ -123,7 +123,7 @@ def test_the_doctor_names_just_the_variants_that_a_fault_touches(fault, monkeypa
 
 
 def count_computed_rows():
-    from vllm_volley.backends.ascend.experts import AscendExperts
+    from vllm_volley.backends.ascend.experts import AscendExperts, MoEActivation
 
     product, computed = torch_npu.npu_grouped_matmul, []
 
@@ -136,6 +136,7 @@ def count_computed_rows():
         torch.ones(shape, device=NPU).half() for shape in ((2, 4), (2, 8, 4), (2, 4, 4))
     )
     layer = Namespace(w13_weight=gate_up, w2_weight=down, expert_map=object())
+    layer.activation = MoEActivation.SILU
     experts = torch.tensor([[1, -1, -1], [-1, 1, 0]]).int().to(NPU)
     assert (
         AscendExperts.mix(Namespace(stacks={}), layer, x, torch.ones(2, 3, device=NPU), experts)
@@ -176,9 +177,9 @@ def replay_two_batches():
     cache = torch.arange(128.0).view(1, 128, 1, 1).repeat(1, 1, 1, 64).half().to(NPU)
     table = torch.zeros(1, 1).int().to(NPU)
     batches = [attention.Batch([1], [1], table, None) for _ in range(2)]
-    batches[0].attend(query, cache, cache)
+    batches[0].attend(query, cache, cache, 1.0)
     with graphs.capture(graph := graphs.Graph()):
-        means = [batch.attend(query, cache, cache) for batch in batches]
+        means = [batch.attend(query, cache, cache, 1.0) for batch in batches]
     batches[0].seq_lens[:], batches[1].seq_lens[:] = [5], [9]
     graph.replay()
     assert [round(mean[0, 0, 0].item()) for mean in means] == [2, 4]

@@ -15,9 +15,12 @@ from vllm.config import set_current_vllm_config
 
 from tests.ascend.e2e.conftest import stand_in_only
 from tests.e2e.engines import volley
+from tests.families import DELTA_NET, EXPERTS
 from tests.models import DEEPSEEK, TINY
 from vllm_volley.backends.ascend import graph_budget
 from vllm_volley.backends.ascend.limits import limits
+
+NEXT = {"model_type": "qwen3_next"} | DELTA_NET | EXPERTS
 
 
 def save_config(folder, model_type="llama", **config):
@@ -44,6 +47,9 @@ def configure(folder, model=(), **arguments):
         ({"speculative_config": volley(None, 16)}, "num_speculative_tokens to 15 or less"),
         ({"model": {"max_position_embeddings": 2**18 + 1}}, "--max-model-len to 262144 or less"),
         ({"max_num_seqs": 4097, "max_num_batched_tokens": 8192}, "Lower --max-num-seqs"),
+        ({"model": NEXT, "speculative_config": volley(None, 8)}, "DeltaNet. Set .* to 7 or less"),
+        ({"model": NEXT | {"linear_key_head_dim": 256}}, "DeltaNet heads of 256"),
+        ({"model": NEXT | {"linear_num_value_heads": 66}}, "66 DeltaNet heads on one device"),
         ({"use_fp64_gumbel": True}, "--use-fp64-gumbel. Drop"),
         ({"enable_lora": True}, "Ascend backend does not support LoRA"),
     ],

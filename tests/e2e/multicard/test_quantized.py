@@ -30,4 +30,4 @@ def test_gpt_oss_in_mxfp4_is_split_inside_its_blocks(tmp_path):
     _, floats, _ = families.make(tmp_path, "gpt-oss")
     settings = {"speculative_config": volley(None), "tensor_parallel_size": 2}
     with tiny_engine(families.in_mxfp4(tmp_path, floats), **settings) as llm:
-        check_scores(floats, check_speculation_changes_nothing(llm), is_narrow=True)
+        check_scores(floats, check_speculation_changes_nothing(llm), True, families.MXFP4_ERROR)

@@ -143,7 +143,7 @@ def test_a_hybrid_drafter_is_accepted_on_the_default_options(made, tmp_path, mon
 def test_gpt_oss_runs_in_mxfp4_as_published(tmp_path):
     _, floats, _ = families.make(tmp_path, "gpt-oss")
     with tiny_engine(families.in_mxfp4(tmp_path, floats), speculative_config=volley(None)) as llm:
-        check_scores(floats, generate(llm, PROMPTS, SCORED), is_narrow=True)
+        check_scores(floats, generate(llm, PROMPTS, SCORED), True, families.MXFP4_ERROR)
         ((bits, _),) = llm.collective_rpc("bits_a_weight")
         assert bits < 8
 

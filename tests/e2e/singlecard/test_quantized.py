@@ -25,10 +25,10 @@ PROMPTS = tiny_prompts([1, 17, 70])
 WITH_EXPERTS = "W8A8", "W4A16", "GPTQ, activation order", "AWQ", "FP8 by block", "MXFP4"
 
 
-def check_scores(floats, results, is_narrow):
+def check_scores(floats, results, is_narrow, tolerance=0.03):
     """Inputs are rounded to 8 bits for 4-bit weights. Such an error may swap a row's experts."""
     errors = oracle.score_errors(floats, results)
-    assert errors.quantile(0.95) < 0.03 if is_narrow else errors.max() < 0.001
+    assert errors.quantile(0.95) < tolerance if is_narrow else errors.max() < 0.001
 
 
 def check_speculation_changes_nothing(llm):
