@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors as unpack
 
 from tests.e2e.oracle import load
-from tests.models import TINY, make_tiny
+from tests.models import DEEPSEEK, TINY, make_tiny
 
 DELTA_NET = {
     "num_hidden_layers": 4,
@@ -59,12 +59,44 @@ FAMILIES = {
     "Mistral 3": ("mistral", {"sliding_window": None}, "mistral3", EYES),
 }
 HYBRIDS = list(FAMILIES)[:4]
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+# Ordinary decoders that take other paths through a backend.
+DECODERS = {
+    "GPT-2, with layer norms": ("gpt2", {"n_inner": 136, "head_dim": 12}),
+    "Llama, with biases and a scaled rotary table": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE},
+    ),
+    "Qwen2, which vLLM runs through transformers": ("qwen2", {}),
+    "Qwen3, with normed heads": ("qwen3", {"tie_word_embeddings": True}),
+    "Mistral, with a sliding window": ("mistral", {"sliding_window": 20}),
+    "Granite MoE": (
+        "granitemoe",
+        {"num_local_experts": 8, "num_experts_per_tok": 3, "head_dim": 12},
+    ),
+    "DeepSeek-V2, with latent attention": (
+        "deepseek_v2",
+        DEEPSEEK | {"q_lora_rank": None, "topk_method": "greedy", "n_group": 1, "topk_group": 1},
+    ),
+    "Gemma 2, with mixed layers and capped scores": (
+        "gemma2",
+        {"sliding_window": 20, "attn_logit_softcapping": 1.0, "tie_word_embeddings": True},
+    ),
+}
+DECODERS_ON_ASCEND = [it for it in DECODERS if it.startswith(("Qwen", "Granite", "GPT"))]
 
 
-def make(folder, family, noise=0.0):
+def make(folder, family, noise=0.0, **changes):
     """Returns the checkpoint, its text model for transformers, and its engine's arguments."""
     model_type, config, *multimodal = FAMILIES[family]
-    text = make_tiny(Path(folder, "text"), model_type, noise, **config)
+    text = make_tiny(Path(folder, "text"), model_type, noise, **config | changes)
     if not multimodal:
         return text, text, {}
     whole_type, eyes = multimodal

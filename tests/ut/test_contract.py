@@ -63,7 +63,7 @@ CHANGES_TO_VLLM = {
         ATTENTION,
         r"    @staticmethod\n    @abstractmethod\n    def get_name",
         r"    @abstractmethod\n    def get_colour(self): ...\n\g<0>",
-        [r"changed .*:AttentionBackend .*now: .*get_colour"],
+        [r"changed .*AttentionBackend .*now: .*get_colour"],
     ),
     "a patched function takes more": (
         QUEUE,

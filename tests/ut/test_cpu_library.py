@@ -11,7 +11,7 @@ from vllm_volley.ops.cpu import library
 F32 = torch.float32
 VALID = {
     ops.linear: lambda: op_cases.linear(F32, "int8", 3, 200, 130),
-    ops.rms_norm: lambda: op_cases.rms_norm(F32, 3, 8, True),
+    ops.rms_norm: lambda: op_cases.rms_norm(F32, 3, 8, True, False),
     ops.rotary: lambda: op_cases.rotary(F32, 3, 2, 8, 8),
     ops.write_kv: lambda: op_cases.write_kv(F32, 3, 2, 8, 16),
     ops.paged_attention: lambda: op_cases.paged_attention(F32, 4, 2, 8, 16, 0, 0.0),

@@ -51,6 +51,7 @@ def test_op_survives_torch_compile(case):
     torch.manual_seed(0)
     compiled = case.make_arguments()
     case.op(**eager)
+    torch.compiler.reset()  # It would compile the same lambda at most eight times.
     torch.compile(lambda given: case.op(**given), backend="aot_eager", fullgraph=True)(compiled)
     for name in case.op.writes:
         torch.testing.assert_close(compiled[name], eager[name], equal_nan=True)

@@ -10,6 +10,7 @@ from tests.ascend.e2e.test_engines import npu_engine
 from tests.e2e import oracle
 from tests.e2e.drafting import watch
 from tests.e2e.engines import acceptance, counter, generate, greedy, tiny_prompts, tokens_of, volley
+from tests.models import make_tiny
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -20,6 +21,12 @@ SETTINGS = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [4]
 SETTINGS |= {"max_num_seqs": 4, "max_num_batched_tokens": 160}
 # Hits can end inside a block, which is then copied.
 CACHING = {"prefix_match_unit": 8, "prefix_cache_retention_interval": None}
+DRAFTERS = {
+    "Qwen3.5": "itself",
+    "LFM2": "itself",
+    "Qwen3.5 with experts": "mtp",
+    "Qwen3-Next": "mtp",
+}
 
 
 def steered(llm, text, prompts):
@@ -30,19 +37,12 @@ def steered(llm, text, prompts):
 
 @pytest.mark.parametrize(
     ("family", "drafter"),
-    [
-        ("Qwen3.5", "itself"),
-        ("Qwen3.5", "dflash"),
-        ("Qwen3.5 with experts", "mtp"),
-        ("Qwen3-Next", "mtp"),
-        ("LFM2", "itself"),
-        ("gpt-oss", None),
-        ("Gemma 3", None),
-        ("Mistral 3", None),
-    ],
+    [*((family, DRAFTERS.get(family)) for family in families.FAMILIES), ("Qwen3.5", "dflash")],
 )
 def test_a_family_gives_the_cpus_answers(family, drafter, check, tmp_path, with_ascend_c):
-    path, text, arguments = families.make(tmp_path, family)
+    # In bfloat16 a router's near tie may swap an expert, so there each row takes them all.
+    changes = {"num_experts_per_tok": 4} if drafter == "mtp" else {}
+    path, text, arguments = families.make(tmp_path, family, **changes)
     # The operators of Gated DeltaNet work in bfloat16, and so must all of Gemma.
     check = partial(check, in_bfloat16=family.startswith(("Qwen", "Gemma")))
     arguments["dtype"] = "bfloat16" if family == "Gemma 3" else "float16"
@@ -58,6 +58,14 @@ def test_a_family_gives_the_cpus_answers(family, drafter, check, tmp_path, with_
             llm.collective_rpc("preempt_now_and_then", args=(3,))
         check(path, PROMPTS, tokens_of(steered(llm, text, PROMPTS)))
         assert drafter != "itself" or counter(llm, "num_preemptions")
+
+
+@pytest.mark.parametrize("name", families.DECODERS_ON_ASCEND)
+def test_an_ordinary_decoder_gives_the_cpus_answers(name, check, tmp_path):
+    model_type, config = families.DECODERS[name]
+    path = make_tiny(tmp_path, model_type, **config)
+    with npu_engine(path, enforce_eager=True) as llm:
+        check(path, PROMPTS, tokens_of(generate(llm, PROMPTS, greedy(COUNT))))
 
 
 @pytest.mark.parametrize("form", ["Ascend C", "Triton"])

@@ -69,9 +69,9 @@ def expect_failures(wanted, count, message):
     from vllm_volley.cli import checks
 
     named = {f"{it.check.__name__} {it.describe()}": it for it in variants.typical()}
-    failures = {}
+    named, failures = {name: it for name, it in named.items() if "heads=20" not in name}, {}
     for name, variant in named.items():
-        if name.split()[0] == wanted.split()[0] and "heads=20" not in name:
+        if name.split()[0] == wanted.split()[0]:
             *_, finding = checks._self_test("", "", lambda it=variant: it.run(torch.device(NPU)))
             failures |= {} if finding.ok else {name: finding.detail}
     assert list(failures) == [name for name in named if re.match(wanted, name)][:count], failures

@@ -12,43 +12,13 @@ from tests.e2e.engines import (
     tiny_prompts,
     tokens_of,
 )
-from tests.models import DEEPSEEK, make_tiny
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 1e4,
-    "factor": 4.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-MODELS = {
-    "gpt2, with layer norms": ("gpt2", {"n_inner": 136, "head_dim": 12}),
-    "llama with biases and a scaled rotary table": (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE},
-    ),
-    "qwen2, which vLLM runs through transformers": ("qwen2", {}),
-    "qwen3, with normed heads": ("qwen3", {"tie_word_embeddings": True}),
-    "mistral, with a sliding window": ("mistral", {"sliding_window": 20}),
-    "granite, with experts": (
-        "granitemoe",
-        {"num_local_experts": 8, "num_experts_per_tok": 3, "head_dim": 12},
-    ),
-    "deepseek, with latent attention": (
-        "deepseek_v2",
-        DEEPSEEK | {"q_lora_rank": None, "topk_method": "greedy", "n_group": 1, "topk_group": 1},
-    ),
-    "gemma2, with mixed layers and capped scores": (
-        "gemma2",
-        {"sliding_window": 20, "attn_logit_softcapping": 1.0, "tie_word_embeddings": True},
-    ),
-}
+from tests.families import DECODERS
+from tests.models import make_tiny
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=DECODERS)
 def running(request, tmp_path_factory):
-    model_type, config = MODELS[request.param]
+    model_type, config = DECODERS[request.param]
     model = make_tiny(tmp_path_factory.mktemp(model_type), **config | {"model_type": model_type})
     with tiny_engine(model, enable_prefix_caching=False) as llm:
         yield llm, model
