@@ -101,6 +101,7 @@ struct DecoderLayer {
 };
 
 VOLLEY_API int64_t volley_instruction_level();
+VOLLEY_API int64_t volley_best_streams();
 VOLLEY_API int64_t volley_panel_width();
 // How many of an output's weights sit side by side: 1 or 2.
 VOLLEY_API int64_t volley_inputs_together(DType dtype);

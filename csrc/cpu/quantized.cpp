@@ -3,7 +3,7 @@
 // A weight is scale * (code - zero). For integer codes, each span of a row of x is rounded to
 // integers with a scale of its own, and summed exactly. Its share of the output is then
 //
-//   scale * (x's scale * sum(code * x's integers) - zero * sum(x)).
+//   scale * x's scale * (sum(code * x's integers) - zero * sum(x's integers)).
 //
 // Spans are added in float32, in order. A tile of rows passes over a whole panel at a time.
 #include <numeric>
@@ -24,11 +24,16 @@ constexpr int kWords = kHasNibbles<F> ? kBlock / 8 : kBlock / 4;
 template <Format F>
 constexpr int kParts = F == kFloat8 ? 4 : 2;
 
-// A block of one row of x. `scale` and `total` are those of its span.
+// The code that stands for 0 once it is decoded, unless a matrix has zero points of its own.
+template <Format F>
+constexpr int kZero = F == kInt8 ? 128 : F == kInt4 ? 8 : 12;
+
+// A block of one row of x. The last two are its span's: `offset` is -kZero * sum(x's integers).
 template <Format F>
 struct Inputs {
   int32_t parts[kWords<F>][kParts<F>];
-  float scale, total;
+  float scale;
+  int32_t offset;
 };
 
 // The blocks in a span. 8-bit inputs need a scale for each, and a longer span could overflow.
@@ -51,11 +56,12 @@ void gather(float* to, const T* x, int64_t width, const int32_t* order, int64_t 
   }
 }
 
-// Fills a span's blocks, which lie `stride` apart. An infinity or a NaN ends up in `total`.
+// Fills a span's blocks, which lie `stride` apart. An infinity or a NaN ends up in `scale`.
 template <Format F>
 void round_span(Inputs<F>* to, int stride, const float* values, int blocks) {
   alignas(kCacheLine) uint32_t bits[kChunk];
-  float scale = 0x1p60f, total = 0;
+  float scale = 0x1p60f;
+  int32_t offset = 0;
   if constexpr (F == kFloat8) {
     // `decode` leaves a weight 2^120 times too small. Half of that is made up here.
     for (int k = 0; k < blocks * kBlock; k += kLanes) write(bits + k, load(values + k) * scale);
@@ -69,7 +75,9 @@ void round_span(Inputs<F>* to, int stride, const float* values, int blocks) {
       totals += shifted - kWhole;
     }
     if constexpr (F == kFloat4) scale /= 2;  // `decode` doubles a weight.
-    total = scale * sum_lanes(totals);
+    const float total = sum_lanes(totals);
+    if (total == total) offset = -kZero<F> * int32_t(total);
+    else scale = total;
   }
   for (const uint32_t* from = bits; from < bits + blocks * kBlock; from += kBlock, to += stride) {
     if constexpr (F == kFloat8) {
@@ -79,11 +87,10 @@ void round_span(Inputs<F>* to, int stride, const float* values, int blocks) {
         for (int part = 0; part < 2; ++part)
           to->parts[word][part] = (from[4 * word + part] & 0xffff) | from[4 * word + part + 2] << 16;
     } else {
-      uint8_t bytes[kBlock];
-      for (int k = 0; k < kBlock; ++k) bytes[k] = from[k];
-      std::memcpy(to->parts, bytes, kBlock);
+      for (int k = 0; k < kBlock; k += kLanes)
+        store_bytes(reinterpret_cast<char*>(to->parts) + k, read<Words>(from + k));
     }
-    to->scale = scale, to->total = total;
+    to->scale = scale, to->offset = offset;
   }
 }
 
@@ -137,6 +144,20 @@ struct Panel {
   bool has_zeros;
 };
 
+// Corrects a span's share, which took kZero for the zero point. The real one is a scale's low byte.
+template <Format F, int Height>
+VOLLEY_INLINE void shift_to_zeros(float* sums, const Inputs<F>* x, const char* scales) {
+  for (int v = 0; v < kTileVectors; ++v) {
+    const Words both = read<Words>(scales + v * sizeof(Words));
+    const Vec zero = to_floats((Ints)(both & 0xff)) * (F == kInt4 ? 0x1p-4f : 1);
+    const Vec shift = (zero / float(kZero<F>) - 1.f) * (Vec)(both & 0xffffff00);
+    for (int r = 0; r < Height; ++r) {
+      float* at = sums + r * kPanel + v * kLanes;
+      store(at, fma(shift, splat(x[r].offset * x[r].scale), load(at)));
+    }
+  }
+}
+
 // sums[Height, kPanel] += x . panel, prefetching `share` bytes a round from `ahead` for each slot.
 template <Format F, int Height>
 __attribute__((noinline)) void multiply_tile(float* sums, const Inputs<F>* x, const Panel panel,
@@ -147,6 +168,15 @@ __attribute__((noinline)) void multiply_tile(float* sums, const Inputs<F>* x, co
   for (int left = panel.blocks, left_in_group = panel.group_blocks; left > 0;) {
     const int span = kHasNibbles<F> ? 1 : std::min(panel.span, left);
     Sum sum[Height][kTileVectors] = {};
+    // 16-bit halves have no room for the offset, so they get it afterwards.
+    constexpr bool kStartsAtOffset = F != kFloat8 && !(F == kInt4 && kSumsInHalves);
+    if constexpr (kStartsAtOffset) {
+      VOLLEY_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        VOLLEY_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) sum[r][v] += x[r].offset;
+      }
+    }
     for (const Inputs<F>* end = x + span * Height; x < end; x += Height) {
 #pragma GCC unroll 1
       for (int round = 0; round < kWords<F> / kSlots; ++round) {
@@ -177,30 +207,23 @@ __attribute__((noinline)) void multiply_tile(float* sums, const Inputs<F>* x, co
       }
     }
 
+    const Inputs<F>* last = x - Height;
     VOLLEY_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
-      Vec scale, zero = splat(F == kInt8 ? 128 : F == kInt4 ? 8 : 12);
-      if (panel.has_zeros) {
-        const Words both = read<Words>(scales + v * sizeof(Words));
-        scale = (Vec)(both & 0xffffff00);
-        if constexpr (F != kFloat4) zero = to_floats((Ints)(both & 0xff)) * (F == kInt4 ? 0x1p-4f : 1);
-      } else {
-        scale = load(reinterpret_cast<const BFloat16*>(scales) + v * kLanes);
-      }
+      const Vec scale = panel.has_zeros ? (Vec)(read<Words>(scales + v * sizeof(Words)) & 0xffffff00)
+                                        : load(reinterpret_cast<const BFloat16*>(scales) + v * kLanes);
       VOLLEY_UNROLL
       for (int r = 0; r < Height; ++r) {
-        const Inputs<F>& inputs = x[r - Height];
-        Vec share;
-        if constexpr (F == kFloat8) {
-          share = sum[r][v] * inputs.scale;
-        } else {
-          const Ints exact = F == kInt4 ? total_of_small_quads(sum[r][v]) : sum[r][v];
-          share = fma(-zero, splat(inputs.total), to_floats(exact) * inputs.scale);
-        }
+        Vec total;
+        if constexpr (F == kFloat8) total = sum[r][v];
+        else if constexpr (kStartsAtOffset) total = to_floats(sum[r][v]);
+        else total = to_floats(total_of_small_quads(sum[r][v]) + last[r].offset);
         float* at = sums + r * kPanel + v * kLanes;
-        store(at, fma(share, scale, load(at)));
+        store(at, fma(total * last[r].scale, scale, load(at)));
       }
     }
+    if constexpr (F == kInt8 || F == kInt4)
+      if (panel.has_zeros) shift_to_zeros<F, Height>(sums, last, scales);
     left -= span;
     if (!(left_in_group -= span)) {
       left_in_group = panel.group_blocks;

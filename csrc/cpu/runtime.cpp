@@ -1,6 +1,10 @@
 // What this CPU can run, and on how many threads.
 #include <omp.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "api.h"
 
 // 0 for the portable build, 1 for AVX2, 2 for AVX-512, 3 for that with VNNI, and 4 with bfloat16 too.
@@ -18,6 +22,18 @@ int64_t volley_instruction_level() {
 #else
   return 0;
 #endif
+}
+
+// One is faster on Zen 5, and four on Zen 3, Zen 4 and Ice Lake.
+int64_t volley_best_streams() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5 = 26;
+  unsigned version, unused;
+  __cpuid(1, version, unused, unused, unused);
+  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  if (__builtin_cpu_is("amd") && family >= kZen5) return 1;
+#endif
+  return 4;
 }
 
 void volley_set_threads(int64_t count) { omp_set_num_threads(count); }

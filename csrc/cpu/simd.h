@@ -162,6 +162,7 @@ VOLLEY_INLINE Ints dot_quads(Ints a, Ints b, Ints c) {
 // The same for up to eight calls whose a is below 16. Their sum may then stay in 16-bit halves until
 // `total_of_small_quads` adds those.
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
+constexpr bool kSumsInHalves = true;
 VOLLEY_INLINE Ints dot_small_quads(Ints a, Ints b, Ints c) {
 #if defined(__AVX512F__)
   return (Ints)((ShortPairs)c + (ShortPairs)_mm512_maddubs_epi16((__m512i)a, (__m512i)b));
@@ -171,6 +172,7 @@ VOLLEY_INLINE Ints dot_small_quads(Ints a, Ints b, Ints c) {
 }
 VOLLEY_INLINE Ints total_of_small_quads(Ints c) { return dot_pairs(c, Ints{} + 0x10001, Ints{}); }
 #else
+constexpr bool kSumsInHalves = false;
 VOLLEY_INLINE Ints dot_small_quads(Ints a, Ints b, Ints c) { return dot_quads(a, b, c); }
 VOLLEY_INLINE Ints total_of_small_quads(Ints c) { return c; }
 #endif
@@ -205,6 +207,19 @@ VOLLEY_INLINE void store_halves(void* to, Words v) {
   write(to, _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));
 #else
   write(to, __builtin_convertvector(v, Halves));
+#endif
+}
+
+// The low byte of each lane.
+VOLLEY_INLINE void store_bytes(void* to, Words v) {
+#if defined(__AVX512F__)
+  write(to, _mm512_cvtepi32_epi8((__m512i)v));
+#elif defined(__AVX2__)
+  __m128i halves;
+  store_halves(&halves, v & 0xff);
+  write(to, _mm_packus_epi16(halves, halves)[0]);
+#else
+  for (int i = 0; i < kLanes; ++i) static_cast<uint8_t*>(to)[i] = v[i];
 #endif
 }
 
@@ -261,17 +276,22 @@ VOLLEY_INLINE Vec round_to(Vec v) {
   return load(rounded);
 }
 
-VOLLEY_INLINE float sum_lanes(Vec v) {
-  for (int half = kLanes / 2; half; half /= 2)
-    for (int i = 0; i < half; ++i) v[i] += v[i + half];
+// Combines each lane with the one half a vector away, then a quarter, and so on.
+template <class Combine>
+VOLLEY_INLINE float fold_lanes(Vec v, Combine combine) {
+  VOLLEY_UNROLL
+  for (int half = kLanes / 2; half; half /= 2) {
+    Vec others;
+    VOLLEY_UNROLL
+    for (int i = 0; i < kLanes; ++i) others[i] = v[i ^ half];
+    v = combine(v, others);
+  }
   return v[0];
 }
 
-VOLLEY_INLINE float max_lane(Vec v) {
-  float top = v[0];
-  for (int i = 1; i < kLanes; ++i) top = v[i] > top ? v[i] : top;
-  return top;
-}
+VOLLEY_INLINE float sum_lanes(Vec v) { return fold_lanes(v, [](Vec a, Vec b) { return a + b; }); }
+
+VOLLEY_INLINE float max_lane(Vec v) { return fold_lanes(v, [](Vec a, Vec b) { return larger(b, a); }); }
 
 // e^x = 2^n e^r, where |r| <= ln(2) / 2 and seven Taylor terms reach float precision. Exactly 0
 // below -87; stops growing at 88.

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3RotaryEmbedding
 
-from ... import ops
+from ...ops.cpu import twins
 from .experts import CpuExperts
 from .recurrent import CpuQwenGatedDeltaNetAttention, CpuShortConv
 
@@ -20,7 +20,7 @@ _aten = torch.library.Library("aten", "IMPL")
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1]).contiguous()
+    return (x if x.ndim == 2 else x.reshape(-1, x.shape[-1])).contiguous()
 
 
 def _norm(layer: Any, x: Tensor, residual: Tensor | None, plus_one: bool) -> Any:
@@ -28,10 +28,10 @@ def _norm(layer: Any, x: Tensor, residual: Tensor | None, plus_one: bool) -> Any
         return layer.forward_native(x, residual)
     out, settings = x.new_empty(x.shape), (layer.weight, layer.variance_epsilon, plus_one)
     if residual is None:
-        ops.rms_norm(_rows(out), _rows(x), None, *settings)
+        twins.rms_norm(_rows(out), _rows(x), None, *settings)
         return out
     total = residual.clone(memory_format=torch.contiguous_format)
-    ops.rms_norm(_rows(out), _rows(x), _rows(total), *settings)
+    twins.rms_norm(_rows(out), _rows(x), _rows(total), *settings)
     return out, total
 
 
@@ -48,7 +48,7 @@ class CpuGemmaRMSNorm(GemmaRMSNorm):
 class CpuSiluAndMul(SiluAndMul):
     def forward_oot(self, x: Tensor) -> Tensor:
         out = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
-        ops.silu_and_mul(_rows(out), _rows(x))
+        twins.silu_and_mul(_rows(out), _rows(x))
         return out
 
 
@@ -62,7 +62,9 @@ class CpuRotaryEmbedding(RotaryEmbedding):
         def rotated(x: Tensor) -> Tensor:
             out = x.clone(memory_format=torch.contiguous_format)
             table = self._match_cos_sin_cache_dtype(x)
-            ops.rotary(out.view(positions.numel(), -1), positions.flatten(), table, self.head_size)
+            twins.rotary(
+                out.view(positions.numel(), -1), positions.flatten(), table, self.head_size
+            )
             return out
 
         return rotated(query), None if key is None else rotated(key)

@@ -30,6 +30,8 @@ class PackedLinearMethod(UnquantizedLinearMethod):
         self.product = product
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.ndim == 2 and x.is_contiguous():
+            return self.product(x, bias)
         out = self.product(x.reshape(-1, x.shape[-1]).contiguous(), bias)
         return out.view(*x.shape[:-1], self.product.outputs)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ... import ops
+from ...ops.cpu import arguments, library, twins
 from ...ops.cpu.arguments import packed_shape
 from ...ops.cpu.memory import allocate_together
 from ...ops.cpu.packing import pack, pack_quantized, quantize
@@ -20,10 +20,22 @@ __all__ = ["Product", "Stack", "linear", "quantize", "stack"]
 class Product:
     def __init__(self, packed: Packed, outputs: int) -> None:
         self.packed, self.outputs = packed, outputs
+        # What the matrix was last checked against, and the kernel's argument that came of it.
+        self._checked: tuple[Packed | None, object, library.Linear | None] = None, None, None
 
     def __call__(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        out = rows.new_empty(len(rows), self.outputs)
-        ops.linear(out, rows, bias, *self.packed)
+        (count, inputs), dtype = rows.shape, rows.dtype
+        call = dtype, inputs, None if bias is None else bias.data_ptr()
+        if self._checked[0] is not self.packed or self._checked[1] != call:
+            layer = arguments.linear(self.packed, bias, dtype, inputs, self.outputs)
+            self._checked = self.packed, call, layer
+        out = rows.new_empty(count, self.outputs)
+        library.call(
+            "linear",
+            library.Rows(out.data_ptr(), library.DTYPES[dtype], count, self.outputs, self.outputs),
+            arguments.rows("x", rows, dtype, count, inputs),
+            self._checked[2],
+        )
         return out
 
 
@@ -45,7 +57,7 @@ class Stack:
 
     def __call__(self, x: Tensor, starts: Tensor) -> Tensor:
         out = x.new_empty(len(x), self.outputs)
-        ops.grouped_linear(out, x, starts, *self.packed)
+        twins.grouped_linear(out, x, starts, *self.packed)
         return out
 
     def by_head(self, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import functools
 from torch import Tensor
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 
-from ... import ops
+from ...ops.cpu import twins
 from ...ops.recurrent import StateBatch
 from ..recurrent import Convolution, DeltaNet, Recurrent, StateBuilder
 from .limits import limits
@@ -26,7 +26,7 @@ class CpuRecurrent(Recurrent):
 
     def convolve(self, x: Tensor, batch: StateBatch, silu: bool) -> Tensor:
         out = x.new_empty(x.shape)
-        ops.causal_conv(out, x, *self._taps, silu, self.kv_cache[0], *batch)
+        twins.causal_conv(out, x, *self._taps, silu, self.kv_cache[0], *batch)
         return out
 
 
@@ -48,5 +48,5 @@ class CpuQwenGatedDeltaNetAttention(CpuRecurrent, DeltaNet):
         self, qkv: Tensor, gate: Tensor, strength: Tensor, step: Tensor, batch: StateBatch
     ) -> Tensor:
         out, states = gate.new_empty(gate.shape), self.kv_cache[1]
-        ops.gated_delta_rule(out, qkv, gate, strength, step, *self._weights, states, *batch)
+        twins.gated_delta_rule(out, qkv, gate, strength, step, *self._weights, states, *batch)
         return out

@@ -83,6 +83,7 @@ class DecoderLayer(Structure):
 _ROWS, _CACHE, _STATES = POINTER(Rows), POINTER(Cache), POINTER(StateBatch)
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "instruction_level": (c_int64, []),
+    "best_streams": (c_int64, []),
     "panel_width": (c_int64, []),
     "inputs_together": (c_int64, [c_int64]),
     "set_threads": (None, [c_int64]),
@@ -142,10 +143,8 @@ def active() -> ctypes.CDLL:
 
 @functools.cache
 def num_streams() -> int:
-    """How many runs of memory a product reads at once: 1 is faster on Zen 5, and 4 on Zen 3 and
-    Ice Lake.
-    """
-    return 1 if "avx512_amd" in supported() else 4
+    """How many runs of memory a product reads at once: 1 or 4."""
+    return _load("portable").volley_best_streams()
 
 
 def call(name: str, *args: object) -> None:

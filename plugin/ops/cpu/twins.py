@@ -1,4 +1,8 @@
-"""Each op's call into C++. The reference of the same name documents it."""
+"""Each op's call into C++. The reference of the same name documents it.
+
+The CPU backend's layers call these directly. Each product sweeps the caches, after which torch's
+dispatcher takes longer than most kernels do.
+"""
 
 from typing import Any
 
