@@ -83,9 +83,14 @@ void round_span(Inputs<F>* to, int stride, const float* values, int blocks) {
     if constexpr (F == kFloat8) {
       std::memcpy(to->parts, from, sizeof to->parts);
     } else if constexpr (F == kInt8) {
-      for (int word = 0; word < kWords<F>; ++word)
-        for (int part = 0; part < 2; ++part)
-          to->parts[word][part] = (from[4 * word + part] & 0xffff) | from[4 * word + part + 2] << 16;
+      // Of each four inputs, a word's first part has the even two, and its second the odd two.
+      for (int k = 0; k < kBlock; k += kLanes) {
+        const Words some = read<Words>(from + k) & 0xffff;
+        Words paired;
+        VOLLEY_UNROLL
+        for (int i = 0; i < kLanes; ++i) paired[i] = some[i / 4 * 4 + i % 2 * 2 + i / 2 % 2];
+        store_halves(reinterpret_cast<char*>(to->parts) + 2 * k, paired);
+      }
     } else {
       for (int k = 0; k < kBlock; k += kLanes)
         store_bytes(reinterpret_cast<char*>(to->parts) + k, read<Words>(from + k));

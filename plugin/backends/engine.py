@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 TRAITS = DeviceTraits(has_volley_engine=True)
+# A step of fewer tokens has no room for the longest default K.
+SMALL_STEP = 32
 SCHEDULERS = f"{spec_decode.__name__}.scheduler"
 
 
@@ -28,7 +30,12 @@ def install_scheduler(config: VllmConfig) -> None:
 def make_room_for_drafts(config: VllmConfig) -> None:
     """Checks the size of a step before vLLM does, whose refusal gives no value that would work."""
     settings, spec = config.scheduler_config, config.speculative_config
-    size, num_drafts = settings.max_num_batched_tokens, spec.num_speculative_tokens
+    size = settings.max_num_batched_tokens
+    if size < SMALL_STEP:
+        spec.num_speculative_tokens = getattr(
+            spec, "volley_shorter_default", spec.num_speculative_tokens
+        )
+    num_drafts = spec.num_speculative_tokens
     # The scheduler sets these aside in each request's share of a step, for the drafter's own rows.
     drafter_rows = spec.max_num_new_slots_for_drafting
     lookahead = config.num_lookahead_tokens

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from ..spec_decode import acceptance, heads, transport, wrapper
+from ..spec_decode import acceptance, heads, spec, transport, wrapper
 from ..spec_decode.planning.values import DraftPlan
 from ..spec_decode.proposer import Proposer
 
@@ -21,6 +21,7 @@ class ModelRunner(GPUModelRunner):
         super().__init__(*args, **kwargs)
         if self.speculator is not None and heads.is_adopted(self.speculative_config):
             wrapper.wrap(self.speculator)
+        self.trims = spec.trims(self.vllm_config)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -39,6 +40,17 @@ class ModelRunner(GPUModelRunner):
         if self.plan.blank:
             self._blank_drafts(input_batch)
         return super().sample(hidden_states, input_batch, *args)
+
+    def take_draft_token_ids(self) -> Any:
+        """vLLM has the target score K rows, even for a draft that is padded with -1."""
+        drafts, states = super().take_draft_token_ids(), self.req_states
+        if not (drafts and self.trims):
+            return drafts
+        assert isinstance(self.speculator, Proposer)
+        indices = [states.req_id_to_index[name] for name in drafts.req_ids]
+        lengths = (states.draft_tokens.numpy()[indices] >= 0).sum(1)
+        tokens = [it[:n] for it, n in zip(drafts.draft_token_ids, lengths, strict=True)]
+        return transport.TrimmedDrafts(drafts.req_ids, tokens, self.speculator.drafter.work_done)
 
     def _blank_drafts(self, batch: Any) -> None:
         """No rule accepts a draft of -1. It is written only now, since it has no embedding."""

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 # A parallel drafter makes any number in one pass, so the planner may go higher where that pays.
 DEFAULT_NUM_DRAFTS, PARALLEL_CEILING = 5, 8
+# A drafter that trims its drafts reaches this only where it is sure of every token.
+TRIMMED_CEILING = 15
 PROPOSER = f"{__package__}.proposer.ModelProposer"
 OPTIONS = frozenset({"speculator_options"})
 
@@ -152,6 +154,9 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
             is_ceiling = found.needs.parallel and Options.of(spec).adaptive
             default = PARALLEL_CEILING if is_ceiling else DEFAULT_NUM_DRAFTS
             spec.num_speculative_tokens = found.max_drafts or default
+            # A hybrid target keeps a state for each draft that it might score.
+            if DraftSpec.of(spec).may_trim and not spec.target_model_config.is_hybrid:
+                spec.num_speculative_tokens, spec.volley_shorter_default = TRIMMED_CEILING, default
 
     @property
     def prefer_dense_token_history(self) -> bool:

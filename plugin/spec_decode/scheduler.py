@@ -42,6 +42,8 @@ class Scheduler(scheduler.Scheduler):
         # How many of its drafts each request may have scored, by the last plan that included it.
         self.draft_lengths: dict[str, int] = {}
         self.last_output_time = 0.0
+        # The last step, until its drafts come with what they took.
+        self.priced_step: values.StepRecord | None = None
 
     def _make_planner(self) -> Planner:
         config, settings, needs = self.vllm_config, self.vllm_config.speculative_config, self.needs
@@ -63,6 +65,7 @@ class Scheduler(scheduler.Scheduler):
             queues_work=not traits.of_platform().is_synchronous,
             graph_rows=max((n * rows for n, rows in graph_sizes.of_target(config)), default=0),
             always_drafts_all=needs.always_drafts_all,
+            trims=spec.trims(config),
         )
         group_ids = list(groups)
 
@@ -122,13 +125,23 @@ class Scheduler(scheduler.Scheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         if scheduler_output.num_scheduled_tokens:
-            self.planner.observe(self._record(scheduler_output, model_runner_output))
+            record = self._record(scheduler_output, model_runner_output)
+            if record.plan.prices:
+                self.priced_step = record
+            else:
+                self.planner.observe(record)
             if self.planner.tally.acceptance_is_near_zero:
                 init_logger(logger.name).warning_once(
                     "The target accepts almost none of the drafts, so speculation is not helping. "
                     "Check that the drafter was made for this target; `volley bench` compares them."
                 )
         return super().update_from_output(scheduler_output, model_runner_output)
+
+    def update_draft_token_ids(self, draft_token_ids: Any) -> None:
+        if record := self.priced_step:
+            self.priced_step = None
+            self.planner.observe(record._replace(drafting=draft_token_ids.done))
+        super().update_draft_token_ids(draft_token_ids)
 
     def _record(self, step: SchedulerOutput, output: ModelRunnerOutput) -> values.StepRecord:
         plan, planned_time = transport.plan_of(step)
@@ -139,7 +152,8 @@ class Scheduler(scheduler.Scheduler):
             for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False)
             if tokens and name in drafts
         }
-        return values.StepRecord(plan, self.last_output_time - start, verdicts)
+        seconds = self.last_output_time - start
+        return values.StepRecord(plan, seconds, verdicts)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         is_aborted = request.status == RequestStatus.FINISHED_ABORTED

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import formats, heads, in_use
+from . import formats, heads, in_use, traits
 from .drafters.base import Drafter, Needs
 from .drafters.lookup import Lookup
 from .drafters.suffix import Suffix
@@ -43,6 +43,12 @@ class DraftSpec(NamedTuple):
         drafter = found.choose_drafter(options)
         return cls(found.name, drafter.needs, options, drafter, found)
 
+    @property
+    def may_trim(self) -> bool:
+        # Under the other rules, drafts decide the text.
+        is_free = self.options.adaptive and self.options.acceptance == "exact"
+        return self.needs.can_trim and is_free and traits.of_platform().is_synchronous
+
 
 def is_adaptive(config: VllmConfig) -> bool:
     return in_use(config) and Options.of(config.speculative_config).adaptive
@@ -56,3 +62,15 @@ def widths(config: VllmConfig) -> list[int]:
     if config.compilation_config.cudagraph_mode:
         return sorted({0, (ceiling + 1) // 2, ceiling} | ({(ceiling + 3) // 4} - {1}))
     return list(range(ceiling + 1))
+
+
+def trims(config: VllmConfig) -> bool:
+    """Whether the drafter decides each draft's length, within the planner's K."""
+    settings = config.speculative_config
+    return (
+        in_use(config)
+        and DraftSpec.of(settings).may_trim
+        and not config.scheduler_config.async_scheduling
+        # The shards of a split drafter could disagree on when to stop.
+        and settings.draft_parallel_config.tensor_parallel_size == 1
+    )

@@ -1,16 +1,20 @@
 """What travels between vLLM's processes in places that were not made for it.
 
 vLLM gives a plugin no field of its own. So a step's plan goes to the workers as an added attribute
-of the scheduler's output. Metrics go to the server among the counts of LoRA adapters, in
-thousandths, and are taken out again before vLLM reads those.
+of the scheduler's output, and what drafting took comes back with the drafts. Metrics go to the
+server among the counts of LoRA adapters, in thousandths, and are taken out again before vLLM reads
+those.
 """
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from vllm.v1.outputs import DraftTokenIds
+
 from .planning.tally import REASONS
-from .planning.values import DraftPlan
+from .planning.values import DraftingDone, DraftPlan
 
 NUM_DRAFTS, GAIN = "vllm:volley_num_drafts", "vllm:volley_estimated_gain"
 GAUGES = {
@@ -28,6 +32,11 @@ def attach_plan(scheduler_output: Any, plan: DraftPlan) -> None:
 def plan_of(scheduler_output: Any) -> tuple[DraftPlan, float]:
     """The plan, and when it was made. An output that vLLM made up for a dummy run has none."""
     return getattr(scheduler_output, "volley_plan", (DraftPlan(), 0.0))
+
+
+@dataclass
+class TrimmedDrafts(DraftTokenIds):
+    done: DraftingDone | None
 
 
 def attach_metrics(

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from vllm_volley.spec_decode.planning.choice import Chooser
+from vllm_volley.spec_decode.planning.choice import Choice, Chooser
 
 # In a script: each request draws a K of its own, and often 0; or the real choice is made.
 MIXED, CLOCK = -1, -2
@@ -28,8 +28,8 @@ def use(monkeypatch, folder):
             return by_the_clock(chooser, batch, requests, missing)
         chooser.best_k = ceiling if k == MIXED else k
         if k == MIXED:
-            return np.array([max(rng.randint(-1, ceiling), 0) for _ in requests])
-        return np.full(len(requests), k)
+            return Choice(np.array([max(rng.randint(-1, ceiling), 0) for _ in requests]))
+        return Choice(np.full(len(requests), k))
 
     monkeypatch.setattr(Chooser, "choose", choose)
     return lambda *lengths: file.write_text(" ".join(map(str, lengths)))

@@ -136,7 +136,8 @@ class Engine:
         num_rows = sum(1 if it.id in plan.skipped_prompts else it.num_rows for it in requests)
         drafter = self.device.drafter(len(requests), num_rows, plan.num_drafts)
         if plan.catch_up:
-            behind = sum(it.begin - plan.catch_up.get(it.id, it.begin) for it in requests)
+            ends = {it.id: it.begin for it in requests} | plan.catch_up_ends
+            behind = sum(ends[name] - start for name, start in plan.catch_up.items())
             drafter += self.device.drafter(len(requests), behind, 0)
         return target, drafter
 

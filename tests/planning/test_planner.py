@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.planning.simulator import DEVICES, Engine
+from vllm_volley.spec_decode.planning.choice import Choice
 from vllm_volley.spec_decode.planning.costs import DraftWork
 from vllm_volley.spec_decode.planning.draft_kv import DraftKV
 from vllm_volley.spec_decode.planning.planner import Planner
@@ -28,7 +29,7 @@ def planner_with(*lengths, **setup):
         Setup(range(5), **setup), DraftKV([BLOCK], lambda _, __, part: range(99)[part])
     )
     turns = iter(lengths)
-    planner.chooser.choose = lambda batch, requests, missing: 0 * missing + next(turns)
+    planner.chooser.choose = lambda batch, requests, missing: Choice(0 * missing + next(turns))
     return planner
 
 

@@ -34,8 +34,8 @@ class Attending(Drafter):
         self.speculator, self.model = parts.speculator, parts.speculator.model
         self.passes = Passes(parts, self)
 
-    def run_pass(self, ready: Pass) -> Tensor | None:
-        """What a full graph holds. It fills `passes.drafts`, and may return their logits."""
+    def run_pass(self, ready: Pass) -> None:
+        """What a full graph holds. It fills `passes.drafts`."""
         raise NotImplementedError
 
     def model_inputs(self, tokens: Tensor) -> dict[str, Any]:

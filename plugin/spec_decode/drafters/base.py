@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from vllm.config import CUDAGraphMode
 
-    from ..planning.values import DraftPlan
+    from ..planning.values import DraftingDone, DraftPlan
     from ..sampling import DraftSampler
     from ..spec import DraftSpec
     from ..step import DraftContext
@@ -31,6 +31,8 @@ class Needs(NamedTuple):
     earlier_answers: bool = False
     # Whether it has layers with a recurrent state.
     recurrent: bool = False
+    # Whether it can end each draft by its own confidence, given the planner's prices.
+    can_trim: bool = False
 
     @property
     def catches_up(self) -> bool:
@@ -56,6 +58,8 @@ class Parts(NamedTuple):
 
 class Drafter:
     needs: ClassVar[Needs]
+    # In the last step whose drafts it trimmed.
+    work_done: DraftingDone | None = None
 
     def __init__(self, parts: Parts) -> None:
         self.options, self.traits = parts.spec.options, parts.traits

@@ -44,7 +44,7 @@ class Parallel(Attending):
         return []
 
     def run_pass(self, ready: Pass) -> None:
-        drafts, _ = self.passes.draft(ready, ready.shape.num_drafts)
+        drafts = self.passes.draft(ready, ready.shape.num_drafts)
         if self.options.copies_repeats and drafts.shape[1] > 1:
             self._follow_repeats(drafts, ready.max_seq_len)
         self.passes.drafts[: len(drafts), : drafts.shape[1]] = drafts

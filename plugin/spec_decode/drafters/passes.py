@@ -139,8 +139,8 @@ class Passes:
         logits = self.vllm.model.compute_logits(hidden[positions.flatten()])
         self.sampler.sample(logits, positions, 0)
 
-    def run(self, rows: Rows, count: int, states: Sequence[Tensor] = ()) -> Tensor | None:
-        """Makes `count` drafts a request. Returns their logits, unless a full graph made them."""
+    def run(self, rows: Rows, count: int, states: Sequence[Tensor] = ()) -> None:
+        """Makes `count` drafts a request."""
         shape = self.graphs.choose(rows.num_rows, count)
         starts = np.append(0, rows.num_rows.cumsum()).astype(np.int32)
         starts = np.pad(starts, (0, shape.num_reqs - len(rows.num_rows)), mode="edge")
@@ -156,12 +156,38 @@ class Passes:
             if self.states is not None:
                 torch.cat([*states], dim=-1, out=self.states[: len(states[0])])
             self.graphs.run_fullgraph(shape)
-            return None
+            return
         by_layer = build_slot_mappings_by_layer(slots, self.vllm.kv_cache_config)
         joined = torch.cat([*states], dim=-1) if states else None
-        return self.drafter.run_pass(
+        self.drafter.run_pass(
             Pass(shape, metadata, by_layer, joined, int(rows.max_seq_lens.max()) + 1)
         )
+
+    def run_from_host(self, first_positions: Sequence[int], tokens: Sequence[list[int]]) -> Tensor:
+        """Feeds each request its tokens, if any, and returns the hidden states of all.
+
+        It writes the buffers through NumPy, so they must be in the host's memory.
+        """
+        vllm, counts = self.vllm, np.array([len(it) for it in tokens])
+        starts, requests = np.append(0, counts.cumsum()), np.arange(len(tokens)).repeat(counts)
+        shape = Shape(CUDAGraphMode.NONE, len(requests), len(tokens))
+        positions = np.arange(len(requests)) + (first_positions - starts[:-1])[requests]
+        self.input_ids.numpy()[: len(requests)] = [token for own in tokens for token in own]
+        self.positions.numpy()[: len(requests)] = positions
+        vllm.input_buffers.query_start_loc.numpy()[: len(starts)] = starts
+        seq_lens = vllm.input_buffers.seq_lens[: len(tokens)]
+        seq_lens.numpy()[:] = first_positions + counts
+        slots = vllm.expanded_slot_mappings[:, : len(requests)]
+        for group_id, size in self.block_sizes().items():
+            blocks = vllm.block_tables.input_block_tables[group_id].numpy()[
+                requests, positions // size
+            ]
+            slots.numpy()[group_id] = blocks.astype(np.int64) * size + positions % size
+        metadata = vllm._build_attn_metadata(
+            len(tokens), shape, starts.astype(np.int32), seq_lens, 0, slot_mappings=slots
+        )
+        by_layer = build_slot_mappings_by_layer(slots, vllm.kv_cache_config)
+        return self._run_model(Pass(shape, metadata, by_layer))
 
     def _lay_out(self, rows: Rows, starts: np.ndarray, shape: Shape) -> None:
         num_reqs, num_rows = len(rows.num_rows), int(starts[-1])
@@ -203,11 +229,11 @@ class Passes:
         slots = self.vllm.expanded_slot_mappings[next(iter(self.block_sizes())), : shape.num_tokens]
         return self.source_rows[: shape.num_tokens].masked_fill(slots == PAD_SLOT_ID, -1)
 
-    def draft(self, ready: Pass, count: int, first: Tensor | int = 0) -> tuple[Tensor, Tensor]:
-        """Runs the model. Returns [requests, count] drafts from number `first` on, and logits."""
+    def draft(self, ready: Pass, count: int, first: Tensor | int = 0) -> Tensor:
+        """Runs the model. Returns [requests, count] drafts from number `first` on."""
         shape, hidden = ready.shape, self._run_model(ready)
         if not count:
-            return self.drafts[: shape.num_reqs, :0], hidden[:0]
+            return self.drafts[: shape.num_reqs, :0]
         rows = self.sample_indices[: shape.num_reqs * count]
         if shape.is_full_graph:  # A spare request has what a larger pass left.
             rows = rows.clamp(max=shape.num_tokens - 1)
@@ -216,7 +242,7 @@ class Passes:
         depths = torch.arange(ahead, ahead + count, device=rows.device)
         logits = self.vllm.model.compute_logits(hidden[rows])
         positions = self.positions[rows[::count], None] + depths
-        return self.sampler.sample(logits, positions, first), logits
+        return self.sampler.sample(logits, positions, first)
 
     def advance(self, ready: Pass, tokens: Tensor) -> None:
         """Moves a pass of one row a request on to `tokens`, as `rows.next_pass` and `run` would."""

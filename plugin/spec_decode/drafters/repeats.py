@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 # How far back to look, and the longest match that is told apart. Both trade time for matches.
 WINDOW, LONGEST = 2048, 8
+# After a match of so many tokens, the next is the same more often than not.
+LIKELY = 3
 
 
 def recent_text(requests: RequestState, indices: Tensor, max_length: int) -> Tensor:
@@ -43,3 +46,13 @@ def continuation(text: Tensor, count: int) -> tuple[Tensor, Tensor]:
     start = best % width
     following = start + torch.arange(count, device=text.device) % (width - start)
     return text.gather(1, following), best // width
+
+
+def latest_on_host(text: np.ndarray) -> tuple[np.ndarray, int]:
+    """All that followed a long, late match of one text's end, and about how long that match is."""
+    data, size = text.tobytes(), text.itemsize
+    for length in (16, 8, 5, 3, 2, 1):
+        start, offset = divmod(data.rfind(data[-length * size :], 0, -size), size)
+        if start >= 0 and not offset:  # Bytes can also match across the edges of tokens.
+            return text[start + length :], length
+    return text[:0], 0

@@ -75,14 +75,18 @@ def next_pass(last: Rows, tokens: Tensor, positions: Tensor, max_model_len: int)
 
 
 def catch_up_passes(context: DraftContext, max_rows: int) -> Iterator[Rows]:
-    """The tokens that have no draft KV, up to where this step begins."""
+    """The tokens that have no draft KV, up to where this step begins or the plan says."""
     batch, num_reqs = context.batch, context.batch.num_reqs
     ends = batch.seq_lens_cpu_upper_bound.numpy()[:num_reqs]
     ends = ends - np.diff(batch.query_start_loc_np[: num_reqs + 1])
     gaps = [
         context.plan.catch_up.get(name, end) for name, end in zip(batch.req_ids, ends, strict=True)
     ]
-    return of_text(context, np.array(gaps), ends, max_rows)
+    stops = [
+        context.plan.catch_up_ends.get(name, end)
+        for name, end in zip(batch.req_ids, ends, strict=True)
+    ]
+    return of_text(context, np.array(gaps), np.array(stops), max_rows)
 
 
 def of_text(
@@ -91,7 +95,7 @@ def of_text(
     """Passes over a span of each request's text, `max_rows` at a time.
 
     Every request needs a row in each pass. One with nothing left gets the position at its end,
-    which the step's own pass then overwrites.
+    which a later pass overwrites.
     """
     batch, num_reqs, device = context.batch, context.batch.num_reqs, context.next_tokens.device
     left = np.maximum(ends - begins, 0)

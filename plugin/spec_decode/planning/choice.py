@@ -1,6 +1,8 @@
 """Chooses each request's K, for the most tokens a second."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,7 +10,7 @@ from .costs import CostModel
 from .exploration import Explorer
 from .forecast import PLAIN, Forecast, Option
 from .rates import AcceptanceRates
-from .values import Batch, Request, Setup
+from .values import Batch, Prices, Request, Setup
 
 # The speeds, over plain decoding's, at which drafting starts and stops. A forecast is off by a few
 # percent, and each stop leaves the drafter a backlog, so near a tie nothing changes.
@@ -17,9 +19,19 @@ START_AT, STOP_AT = 1.02, 0.98
 SMALL_BATCH = 64
 # When drafting starts again, catching up takes at most so many steps' time in any one step. That
 # keeps tokens coming, and lets the first requests show whether the others should follow.
-CATCH_UP_STEPS = 2
+CATCH_UP_STEPS = 1.5
+# But it takes in at least so many tokens, since the backlog grows meanwhile.
+LEAST_CATCH_UP = 16
 # An answer's expected length: the first guess, and about how many answers it then averages.
 FIRST_ANSWER_LENGTH, ANSWER_MEMORY = 256.0, 8
+
+
+class Choice(NamedTuple):
+    # K for each request.
+    lengths: np.ndarray
+    # The most tokens that the drafter may catch up on in this step.
+    allowance: float = math.inf
+    prices: Prices | None = None
 
 
 class Chooser:
@@ -38,8 +50,8 @@ class Chooser:
         done = request.num_generated
         return min(request.max_tokens - done, max(self.answer_length, done))
 
-    def choose(self, batch: Batch, requests: Sequence[Request], missing: np.ndarray) -> np.ndarray:
-        """Returns K for each of `requests`, which are those in the batch that may draft.
+    def choose(self, batch: Batch, requests: Sequence[Request], missing: np.ndarray) -> Choice:
+        """For `requests`, which are those in the batch that may draft.
 
         missing: how many tokens the drafter must prefill for each before it can draft.
         """
@@ -47,7 +59,7 @@ class Chooser:
         if not self.costs.is_ready:
             is_small = len(batch.requests) + batch.num_joining <= SMALL_BATCH
             self.best_k = self.setup.widths[is_small]
-            return lengths + self.best_k
+            return Choice(lengths + self.best_k)
         num_unable = len(batch.requests) - len(requests)
         everyone = forecast = self._forecast(batch, requests, num_unable)
         best, drafting = self._best(forecast), np.arange(len(requests))
@@ -63,14 +75,16 @@ class Chooser:
 
         # While the batch is still filling, a step would not show what the forecast describes.
         may_explore = batch.uses_drafts and not batch.num_joining
+        prices = None
         if best != PLAIN:
             option = self.explorer.while_drafting(forecast, best) if may_explore else best
             lengths[drafting] = forecast.lengths(option)[: len(drafting)]
-            if missing.any():
-                lengths[_waiting_to_catch_up(forecast, requests, missing * (lengths > 0))] = 0
+            if self.setup.trims and option == best:
+                prices, self.best_k = forecast.prices(best), self.setup.widths[-1]
+                lengths[lengths > 0] = self.best_k
         elif may_explore:
             lengths = self.explorer.while_plain(everyone, missing)
-        return lengths
+        return Choice(lengths, _allowance(everyone, missing), prices)
 
     def _forecast(self, batch: Batch, requests: Sequence[Request], num_unable: int) -> Forecast:
         chances = self.rates.chances([request.id for request in requests], batch.num_joining)
@@ -94,13 +108,8 @@ class Chooser:
         return np.flatnonzero(missing * min(forecast.prefill_seconds(missing.sum())) <= savings)
 
 
-def _waiting_to_catch_up(
-    forecast: Forecast, requests: Sequence[Request], missing: np.ndarray
-) -> np.ndarray:
-    """The indices of the decoding requests that must wait their turn. The nearest go first."""
-    behind = np.flatnonzero(missing * [not request.is_prompt for request in requests])
-    if len(behind) < 2:
-        return behind[:0]
-    behind = behind[missing[behind].argsort(kind="stable")]
-    pauses = missing[behind].cumsum() * min(forecast.prefill_seconds(missing[behind].sum()))
-    return behind[1:][pauses[1:] > CATCH_UP_STEPS * forecast.seconds[PLAIN]]
+def _allowance(forecast: Forecast, missing: np.ndarray) -> float:
+    if not missing.any():
+        return math.inf
+    each, _ = forecast.prefill_seconds(missing.sum())
+    return max(CATCH_UP_STEPS * forecast.seconds[PLAIN] / max(each, 1e-9), LEAST_CATCH_UP)

@@ -57,6 +57,14 @@ class DraftKV:
             self.incomplete_blocks.difference_update(block for _, block in blocks)
         return gap
 
+    def fill_until(self, request_id: str, end: int) -> int:
+        """The drafter catches up as far as `end`, and stays behind. Returns where it must start."""
+        gap, self.gaps[request_id] = self.gaps[request_id], end
+        for group, size in enumerate(self.block_sizes):
+            whole = self.lookup(request_id, group, slice(gap // size, end // size))
+            self.incomplete_blocks.difference_update(whole)
+        return gap
+
     def _enters_a_block(self, begin: int, end: int) -> bool:
         return any((begin - 1) // size != (end - 1) // size for size in self.block_sizes)
 

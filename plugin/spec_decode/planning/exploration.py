@@ -25,6 +25,8 @@ PLAIN_STEPS = 2
 DOUBT = 0.2
 # The speed, over plain decoding's, below which timing that again costs next to nothing.
 NEAR_TIE = 1.04
+# Trimmed drafts vary in length by themselves, so above this speed there is nothing to explore.
+CLEAR_GAIN = 1.4
 # How many steps' time may go on catching up: to settle a doubt, and otherwise beyond the credit.
 PAUSE_IN_DOUBT, LONGEST_PAUSE = 1.5, 0.5
 # Catching up is the dear part of a probe, so one goes on until it has drafted so many times.
@@ -54,7 +56,12 @@ class Explorer:
         option = best
         self._time_a_new_load(forecast)
         self._time_a_near_tie(forecast, best)
-        if not self.plain_steps_left and self.credit > 0:
+        is_settled = forecast.speeds[best] > CLEAR_GAIN * forecast.speeds[PLAIN]
+        if (
+            not self.plain_steps_left
+            and self.credit > 0
+            and not (forecast.setup.trims and is_settled)
+        ):
             option = _neighbour(forecast, best, next(self.moves))
             if option == PLAIN:
                 self.plain_steps_left = PLAIN_STEPS
@@ -93,6 +100,7 @@ class Explorer:
         # Otherwise it samples acceptance on the requests that are quickest to catch up.
         order = pauses.argsort(kind="stable")
         chosen = order[pauses[order].cumsum() <= max(self.credit, 0) + LONGEST_PAUSE]
+        self.samples_owed = owed  # They keep, while a long catch-up goes on over several steps.
         if may_probe and len(chosen):
             wanted = owed or LEAST_SAMPLES * bool(missing[chosen].any())
             self.samples_owed = max(wanted - len(chosen), 0)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .costs import CostModel, DraftWork, TargetWork
-from .values import Setup
+from .values import Prices, Setup
 
 # A row costs the same whichever request has it, so the best use of any number of rows is to score
 # the drafts whose chance is above some cutoff. At 0, every request has the same K.
@@ -11,6 +11,8 @@ CUTOFFS = np.array([0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
 # The drafter is taken to prefill between so many tokens in the time that the target takes for one.
 # The cost model cannot tell the two apart for as long as both take in every prompt.
 SLOWEST_PREFILL, FASTEST_PREFILL = 8, 30
+# A draft that is surer than this is scored at any price, so that a wrong price gets corrected.
+HIGHEST_PRICE = 0.9
 
 # An index into CUTOFFS, and one into the engine's widths.
 Option = tuple[int, int]
@@ -65,6 +67,19 @@ class Forecast:
         """K for each request that may draft."""
         cutoff, width = option
         return (self.chances[:, : self.widths[width]] >= CUTOFFS[cutoff]).sum(1)
+
+    def prices(self, option: Option) -> Prices:
+        """For an engine that runs at the speed of `option`."""
+        n, context, speed = self.num_reqs, self.context, self.speeds[option]
+        scored = np.arange(n * self.widths[-1] + 2)
+        by_rows = self.costs.seconds(
+            TargetWork(n, context, n + scored, scored), DraftWork(n, context, 1, n + scored)
+        )
+        one, two = self.costs.seconds(
+            TargetWork(n, context, np.full(2, n), 0), DraftWork(1, context, np.array([1, 2]), n)
+        )
+        rows = np.minimum(np.diff(by_rows) * speed, HIGHEST_PRICE)
+        return Prices(rows.tolist(), float((two - one) * speed))
 
     def steps_lost(self, option: Option, best: Option) -> float:
         """What one step of `option` loses, in steps of `best`."""

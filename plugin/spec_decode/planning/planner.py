@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .choice import Chooser
+from .choice import Choice, Chooser
 from .costs import DraftWork, TargetWork
 from .draft_kv import DraftKV
 from .tally import NOT_WORTHWHILE, PAST_CONTEXT, SWITCHED_OFF, TOO_SHORT, Tally
 from .values import Batch, DraftPlan, Request, Setup, StepRecord
+
+Verdicts = Mapping[str, tuple[int, int]]
 
 
 class Planner:
@@ -18,17 +20,23 @@ class Planner:
         self.fixed_k = setup.widths[-1]
         self.last_observed = DraftPlan()
         self.padded: set[str] = set()
+        # The K that a request gets once it has caught up.
+        self.promised: dict[str, int] = {}
+        # Each request's K in the last step, if the drafter was left to trim it.
+        self.ceilings: dict[str, int] = {}
 
     def plan(self, batch: Batch) -> DraftPlan:
         self._admit(batch)
         blank = frozenset(it.id for it in batch.requests if it.num_scored and it.id in self.padded)
-        lengths = self._lengths(batch, blank)
+        lengths, choice = self._lengths(batch, blank)
+        ends = self._ration(batch, lengths, choice.allowance)
         # A request with a K in the middle of its prompt gets no drafts yet, but is prefilled.
         longest = max(lengths.values()) if batch.uses_drafts else 0
         if self.chooser:
             longest = next(width for width in self.setup.widths if width >= longest)
         padded = self._pad(batch, lengths, longest)
-        plan = DraftPlan(longest, lengths, padded, blank, self._skips(batch, lengths))
+        plan = DraftPlan(longest, lengths, padded, blank, not ends and self._skips(batch, lengths))
+        plan = plan._replace(catch_up_ends=ends, prices=choice.prices if longest else None)
         if self.setup.catches_up:
             plan = self._with_draft_prefill(batch, plan)
         return plan._replace(work=self._work(batch, plan))
@@ -51,14 +59,19 @@ class Planner:
             # the two share no request, the engine may have stood idle while that drafting ran.
             follows = not previous.lengths.keys().isdisjoint(record.plan.lengths)
             draft = previous.work[1] if follows and previous.work else DraftWork()
+        if record.drafting:
+            num_passes, num_rows = record.drafting
+            draft = draft._replace(num_reqs=num_rows / max(num_passes, 1), num_drafts=num_passes)
         self.chooser.costs.observe(target, draft, record.seconds)
-        self.chooser.rates.observe(verdicts)
+        self.chooser.rates.observe(self._as_if_untrimmed(verdicts, record.plan))
         self.chooser.explorer.earn()
 
     def finish(self, request_id: str, answer_length: int | None) -> None:
         """answer_length: None if it was aborted, which says nothing of how long answers are."""
         self.draft_kv.forget(request_id)
         self.padded.discard(request_id)
+        self.promised.pop(request_id, None)
+        self.ceilings.pop(request_id, None)
         self.tally.finish(request_id)
         if self.chooser:
             self.chooser.rates.forget(request_id)
@@ -74,6 +87,15 @@ class Planner:
         """With a fixed K, plain decoding is never timed."""
         return self.chooser.gain if self.chooser else None
 
+    def _as_if_untrimmed(self, verdicts: Verdicts, plan: DraftPlan) -> Verdicts:
+        """A draft that the drafter left out counts as rejected, or only sure ones would count."""
+        counted = {
+            name: (max(self.ceilings.get(name, 0), num_scored), num_accepted)
+            for name, (num_scored, num_accepted) in verdicts.items()
+        }
+        self.ceilings = dict(plan.lengths) if plan.prices else {}
+        return counted
+
     def _admit(self, batch: Batch) -> None:
         self.draft_kv.copy(batch.block_copies)
         for request in batch.requests:
@@ -88,26 +110,45 @@ class Planner:
         limit = self.setup.context_len
         return PAST_CONTEXT if limit is not None and request.length >= limit else None
 
-    def _lengths(self, batch: Batch, blank: frozenset[str]) -> dict[str, int]:
+    def _lengths(self, batch: Batch, blank: frozenset[str]) -> tuple[dict[str, int], Choice]:
         obstacles = [self._obstacle(request) for request in batch.requests]
         able = [it for it, obstacle in zip(batch.requests, obstacles, strict=True) if not obstacle]
         lengths = dict.fromkeys((request.id for request in batch.requests), 0)
+        choice = Choice(np.full(len(able), batch.fixed_k))
         if able and self.chooser:
             missing = np.zeros(len(able), int)
             if self.setup.catches_up:
                 missing[:] = [self.draft_kv.num_missing(request) for request in able]
-            chosen = self.chooser.choose(batch, able, missing).tolist()
-            lengths.update(zip((request.id for request in able), chosen, strict=True))
+            choice = self.chooser.choose(batch, able, missing)
         elif able:
             self.fixed_k = batch.fixed_k
-            lengths.update((request.id, batch.fixed_k) for request in able)
+        for request, k in zip(able, choice.lengths.tolist(), strict=True):
+            lengths[request.id] = max(k, self.promised.pop(request.id, 0))
 
         for request, obstacle in zip(batch.requests, obstacles, strict=True):
             is_short = lengths[request.id] or not request.num_generated
             reason = obstacle or (TOO_SHORT if is_short else NOT_WORTHWHILE)
             has_drafts = request.num_scored and request.id not in blank
             self.tally.note(request.id, None if has_drafts else reason)
-        return lengths
+        return lengths, choice
+
+    def _ration(self, batch: Batch, lengths: dict[str, int], allowance: float) -> dict[str, int]:
+        """Takes the K of requests that cannot catch up within the allowance. The nearest go first.
+
+        Returns the position up to which one of them catches up for now.
+        """
+        gaps, ends = self.draft_kv.gaps, {}
+        behind = [it for it in batch.requests if lengths[it.id] and it.id in gaps]
+        for request in sorted(behind, key=lambda it: it.begin - gaps[it.id]):
+            # Under async scheduling, only the positions before the newest token are certain.
+            backlog = min(request.begin, request.length - 1) - gaps[request.id]
+            if backlog > allowance:
+                if allowance >= 1:
+                    ends[request.id] = gaps[request.id] + int(allowance)
+                    self.promised[request.id] = lengths[request.id]
+                lengths[request.id] = 0
+            allowance -= backlog
+        return ends
 
     def _pad(self, batch: Batch, lengths: Mapping[str, int], k: int) -> frozenset[str]:
         """The requests that cannot draft, if they alone would keep the batch out of a graph."""
@@ -145,6 +186,8 @@ class Planner:
                     catch_up[request.id] = start
             else:
                 draft_kv.skip(request)
+                if end := plan.catch_up_ends.get(request.id):
+                    catch_up[request.id] = draft_kv.fill_until(request.id, end)
                 if request.is_prompt:
                     skipped_prompts.add(request.id)
         return plan._replace(catch_up=catch_up, skipped_prompts=frozenset(skipped_prompts))
@@ -161,7 +204,8 @@ class Planner:
         if plan.skips:
             return target, DraftWork()
         for request in requests if plan.catch_up or plan.skipped_prompts else ():
-            num_rows += request.begin - plan.catch_up.get(request.id, request.begin)
+            end = plan.catch_up_ends.get(request.id, request.begin)
+            num_rows += end - plan.catch_up.get(request.id, end)
             num_rows -= (request.num_rows - 1) * (request.id in plan.skipped_prompts)
         num_drafts = self.setup.num_drafted(plan.num_drafts)
         return target, DraftWork(num_reqs, context, num_drafts, num_rows, bool(plan.catch_up))

@@ -24,6 +24,8 @@ class Setup(NamedTuple):
     graph_rows: int = 0
     # Whether the drafter does the work of the highest K for any but 0.
     always_drafts_all: bool = False
+    # Whether it can be given `Prices`.
+    trims: bool = False
 
     def num_drafted(self, k: Any) -> Any:
         """The drafts that the drafter makes for a K, or for an array of them."""
@@ -64,6 +66,22 @@ class Batch(NamedTuple):
     block_copies: Sequence[tuple[int, int]] = ()
 
 
+class Prices(NamedTuple):
+    """What more drafting costs, in the tokens that the engine would make in that time."""
+
+    # Of scoring one more draft, by the number that the batch has already.
+    rows: Sequence[float]
+    draft_pass: float
+
+
+class DraftingDone(NamedTuple):
+    """What a drafter did under prices."""
+
+    num_passes: int
+    # The rows that it drafted from.
+    num_rows: int
+
+
 class DraftPlan(NamedTuple):
     """What follows the target's pass in one step. The default skips nothing."""
 
@@ -79,6 +97,10 @@ class DraftPlan(NamedTuple):
     skips: bool = False
     # Requests that must first catch up, and the position from which each lacks draft KV.
     catch_up: Mapping[str, int] = {}
+    # Where those stop whose backlog is too long for one step.
+    catch_up_ends: Mapping[str, int] = {}
+    # With these, a length is only a ceiling, and the drafter ends a draft when more does not pay.
+    prices: Prices | None = None
     # Requests whose prompt rows the drafter leaves out.
     skipped_prompts: frozenset[str] = frozenset()
     # For a drafter that copies from earlier answers: each request's scope, and the scope and the
@@ -97,3 +119,4 @@ class StepRecord(NamedTuple):
     seconds: float
     # For each request that had drafts scored: how many, and how many of them were accepted.
     verdicts: Mapping[str, tuple[int, int]]
+    drafting: DraftingDone | None = None

@@ -23,7 +23,7 @@ from tests.e2e.engines import (
 from tests.kernels import builds
 from vllm_volley.backends.limits import Limits
 from vllm_volley.spec_decode.drafters import stopping
-from vllm_volley.spec_decode.planning.choice import Chooser
+from vllm_volley.spec_decode.planning.choice import Choice, Chooser
 from vllm_volley.spec_decode.planning.draft_kv import DraftKV
 from vllm_volley.spec_decode.planning.planner import Planner
 
@@ -220,7 +220,7 @@ def test_the_planner_is_told_what_is_missing_waiting_and_left(target, tmp_path, 
         row = load, requests[0].length, int(missing[0]), chooser.tokens_left(requests[0])
         with log.open("a") as file:
             print(json.dumps([chooser.answer_length, *row]), file=file)
-        return 0 * missing
+        return Choice(0 * missing)
 
     monkeypatch.setattr(Chooser, "choose", choose)
     arguments = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
