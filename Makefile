@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Someone is watching the demo, so its install shows progress.
+QUIET := $(if $(filter demo,$(MAKECMDGOALS)),,--quiet)
 
 # Without these, vLLM probes an outside address and reports usage.
 export VLLM_HOST_IP := 127.0.0.1
@@ -14,8 +16,9 @@ demo: drafter
 # The shipped delta, merged into its base model.
 DRAFTER := build/SmolLM2-135M-PARD
 drafter: setup
-	@test -f $(DRAFTER)/config.json || \
-		$(BIN)/python -m vllm_volley.adapt.checkpoint drafters/SmolLM2-135M-PARD $(DRAFTER)
+	@test -f $(DRAFTER)/config.json || { echo "Making the parallel drafter in $(DRAFTER)."; \
+		HF_HUB_VERBOSITY=error TRANSFORMERS_VERBOSITY=error $(BIN)/python -W ignore \
+		-m vllm_volley.adapt.checkpoint drafters/SmolLM2-135M-PARD $(DRAFTER); }
 
 # Longest first, since two run at a time.
 SUITES := singlecard spec_decode ascend multicard planning kernels ut
@@ -67,7 +70,7 @@ $(BIN)/uv:
 # Compiled bytecode cuts an engine's start-up from minutes to seconds.
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*) | $(BIN)/uv
 	@echo "Installing vLLM and building the kernels in $(VENV). The first time takes a few minutes."
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+	$(BIN)/uv pip install $(QUIET) --python $(BIN)/python --compile-bytecode \
 		--reinstall-package vllm-volley --editable '.[host,adapt,parquet,plot,dev]'
 	@# A reference for tests. Its requirements would downgrade transformers.
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps speculators==0.9.0

@@ -68,7 +68,11 @@ def main() -> None:
     args = parser.parse_args()
     spec = {"method": "volley", "speculator_options": {"adaptive": False}}
     spec["num_speculative_tokens"] = args.tokens - 1
-    settings = {"max_model_len": 2048, "max_num_seqs": 1, "skip_tokenizer_init": True}
+    settings: dict[str, object] = {
+        "max_model_len": 2048,
+        "max_num_seqs": 1,
+        "skip_tokenizer_init": True,
+    }
     with tempfile.TemporaryDirectory() as folder:
         if args.qwen3_5:
             AutoConfig.for_model("qwen3_5_text", **QWEN3_5_2B).save_pretrained(folder)

@@ -1,6 +1,6 @@
 """Decoding speed by task, one request at a time: plain, sequential drafting and parallel drafting.
 
-    python benchmarks/tasks.py PROMPTS.jsonl PARALLEL_DRAFTER [--plot FILE]
+    python benchmarks/tasks.py PROMPTS.jsonl PARALLEL_DRAFTER [--limit N]
 
 Each line has a "task" and a "prompt". The three take turns on each prompt, and the time to the
 first token is left out. Plain decoding is the sequential engine with the request's switch off.
@@ -17,7 +17,6 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 from vllm_volley.bench.measure import Engine, Reply
 
-COLORS = {"Plain": "#9aa5b1", "Sequential": "#1f6feb", "Parallel": "#e8821e"}
 # By task, then by way of decoding.
 Replies = dict[str, dict[str, list[Reply]]]
 
@@ -57,23 +56,6 @@ def measure(args: argparse.Namespace) -> Replies:
     return replies | {"all": every}
 
 
-def plot(replies: Replies, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    axes = figure.subplots()
-    for place, (name, color) in enumerate(COLORS.items()):
-        gains = [speed(ways[name]) / speed(ways["Plain"]) for ways in replies.values()]
-        places = [task + 0.28 * (place - 1) for task in range(len(gains))]
-        bars = axes.bar(places, gains, 0.26, label=name, color=color)
-        axes.bar_label(bars, fmt="%.2f", fontsize=8)
-    axes.set_xticks(range(len(replies)), list(replies))
-    axes.set(ylabel="Decoding speed over plain", ymargin=0.15)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=3)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompts", type=Path)
@@ -83,18 +65,15 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--plain-tokens", type=int, default=24, help="its speed varies little")
     parser.add_argument("--limit", type=int, help="use only the first prompts")
-    parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     replies = measure(args)
     for task, ways in replies.items():
-        for name in COLORS:
+        for name in ways:
             rate, step = speed(ways[name]), tokens_a_step(ways[name])
             gain = rate / speed(ways["Plain"])
             print(
                 f"{task:<10}{name:<12}{rate:6.2f} tokens/s ({gain:.2f}x){step:6.2f} tokens a step"
             )
-    if args.plot:
-        plot(replies, args.plot)
 
 
 if __name__ == "__main__":

@@ -5,15 +5,18 @@ python examples/demo.py ["Your prompt"] [--parallel-drafter FOLDER]
 
 import argparse
 import os
+import sys
 import time
+import warnings
 from dataclasses import dataclass
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 os.environ.setdefault("PYTHONWARNINGS", "ignore")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 
 from rich.console import Console
 from rich.table import Column, Table
-from vllm import LLM, SamplingParams
 
 PROMPT = "Write a Python function that merges two sorted lists, and explain how it works."
 
@@ -27,14 +30,18 @@ class Answer:
 
 
 def stream(args: argparse.Namespace, drafter: str | None) -> Answer:
+    started = time.perf_counter()
+    from vllm import LLM, SamplingParams  # It takes a while, so a line has said what is going on.
+
     speculative_config = {"method": "volley", "model": drafter} if drafter else None
     llm = LLM(
         args.target,
         speculative_config=speculative_config,
         max_num_seqs=1,
         disable_log_stats=False,
-        use_tqdm_on_load=False,
+        use_tqdm_on_load=sys.stderr.isatty(),
     )
+    print(f"Ready in {time.perf_counter() - started:.0f} s.\n", flush=True)
     prompt = llm.get_tokenizer().apply_chat_template(
         [{"role": "user", "content": args.prompt}], add_generation_prompt=True, return_dict=False
     )
@@ -66,6 +73,7 @@ def stream(args: argparse.Namespace, drafter: str | None) -> Answer:
 
 
 def main() -> None:
+    warnings.simplefilter("ignore")  # PYTHONWARNINGS reaches only the processes that this starts.
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", nargs="?", default=PROMPT)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
@@ -74,12 +82,15 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=160)
     args = parser.parse_args()
 
-    print(f"Prompt: {args.prompt}\n\n--- Plain: loading {args.target}", flush=True)
-    answers = {"Plain": (plain := stream(args, None))}
-    for name, drafter in ("Sequential", args.drafter), ("Parallel", args.parallel_drafter):
-        if drafter:
-            print(f"\n--- {name}: loading it again, with {drafter} to draft", flush=True)
-            answers[name] = stream(args, drafter)
+    drafters = {"Plain": None, "Sequential": args.drafter}
+    drafters |= {"Parallel": args.parallel_drafter} if args.parallel_drafter else {}
+    print(f"Prompt: {args.prompt}")
+    answers = {}
+    for number, (name, drafter) in enumerate(drafters.items(), 1):
+        models = f"{args.target}, with {drafter} to draft" if drafter else args.target
+        print(f"\n--- {number} of {len(drafters)}, {name}: loading {models}", flush=True)
+        answers[name] = stream(args, drafter)
+    plain = answers["Plain"]
 
     figures = (Column(it, justify="right") for it in ("Tokens/s", "Gain", "Tokens a step"))
     table = Table(
@@ -87,7 +98,7 @@ def main() -> None:
     )
     for name, answer in answers.items():
         speed, same = answer.tokens_per_second, "yes" if answer.text == plain.text else "NO"
-        shares = " ".join(f"{share:.0%}" for share in answer.accepted_by_position)
+        shares = " ".join(f"{share:.0%}" for share in answer.accepted_by_position[:8])
         gain = speed / plain.tokens_per_second
         cells = f"{speed:.1f}", f"{gain:.2f}x", f"{answer.tokens_per_step:.2f}"
         table.add_row(name, *cells, same, shares)

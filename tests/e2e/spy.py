@@ -45,7 +45,7 @@ class DraftSpy:
                 k = min(self.model_runner.plan.lengths.get(name, len(row)), num_speculative_tokens)
                 if (length := int(states.total_len.gpu[state])) > states.prefill_len.gpu[state]:
                     context = states.all_token_ids.gpu[state, :length].tolist()
-                    guesses.append((context, row[:k].tolist()))
+                    guesses.append((context, [token for token in row[:k].tolist() if token >= 0]))
                     text = next((text for text in texts if text[:length] == context), [])
                     steered = text[length:][: len(row)]
                     num_right = len(row) if all_right else rng.randint(0, len(row))

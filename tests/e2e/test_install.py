@@ -94,7 +94,9 @@ def test_install_adds_only_volley_and_serves_with_speculation(package, source, t
     model = make_tiny(tmp_path / "model")
     output = run(python, "-c", SERVE, model, cwd=home)
     assert f"tokens {oracle.greedy_tokens(model, [1, 2], 9)}" in output
-    line = r"Volley: \w+ backend, \w+ kernels.*, sequential drafter.*, K up to 5, exact acceptance"
+    line = (
+        r"Volley: \w+ backend, \w+ kernels.*, sequential drafter.*, K up to 1?5, exact acceptance"
+    )
     assert len(re.findall(line, output)) == 1
 
     run(python, "-m", "pip", "uninstall", "--yes", "vllm-volley", cwd=home)

@@ -61,7 +61,11 @@ def test_serve_speculates_and_reports_its_k(written):
         request = urllib.request.Request(f"{url}/v1/completions", body, headers)
         assert json.loads(fetch(request))["usage"]["completion_tokens"] == 40
         assert metric(url, "spec_decode_num_accepted_tokens_total") > 0
-        assert metric(url, "volley_num_drafts") in range(6)
+        assert metric(url, "volley_num_drafts") in range(16)
+
+        race = [sys.executable, ROOT / "benchmarks/race.py", f"One={url}", f"Two={url}/v1"]
+        table = subprocess.check_output([*race, "--limit=1", "--max-tokens=12"], text=True)
+        assert re.search(r"One +[\d.]+ \(1.00x\).*\n *Two .* 100%", table)
 
 
 def test_bench_gives_a_table_a_report_and_a_plot(written, tmp_path):

@@ -75,6 +75,8 @@ class Engine:
         self.rng, self.ids = np.random.default_rng(seed), map(str, itertools.count())
         self.running, self.in_flight, self.queued_drafting = {}, deque(), 0.0
         self.num_draft_steps = 0
+        # The longest step that caught up, over the same step without that.
+        self.longest_pause = 0.0
 
     def run(self, load, num_steps, texts=(GOOD,)):
         """Keeps `load` requests running, which take the texts' acceptance rates in turn.
@@ -145,6 +147,9 @@ class Engine:
         target, drafter = self._seconds(requests, plan)
         kinds, scored = [it.kind for it in sequences], [it.num_scored for it in requests]
         decoding = [index for index, it in enumerate(requests) if not it.is_new]
+        if plan.catch_up:
+            ordinary = sum(self._seconds(requests, plan._replace(catch_up={})))
+            self.longest_pause = max(self.longest_pause, (target + drafter) / ordinary)
         counted = target
         if len(decoding) < len(requests):
             counted = self._seconds([requests[it] for it in decoding], plan)[0] if decoding else 0

@@ -5,12 +5,19 @@ import sys
 
 import pytest
 
-from tests.planning.simulator import DEVICES, Engine
+from tests.planning.simulator import DEVICES, USELESS, Engine
 from vllm_volley.spec_decode.planning.choice import Choice
 from vllm_volley.spec_decode.planning.costs import DraftWork
 from vllm_volley.spec_decode.planning.draft_kv import DraftKV
 from vllm_volley.spec_decode.planning.planner import Planner
-from vllm_volley.spec_decode.planning.values import Batch, Request, Setup, StepRecord
+from vllm_volley.spec_decode.planning.values import (
+    Batch,
+    DraftingDone,
+    Prices,
+    Request,
+    Setup,
+    StepRecord,
+)
 
 BLOCK = 16
 
@@ -129,6 +136,57 @@ def test_a_prefix_that_is_skipped_in_this_same_step_is_caught_up():
 )
 def test_a_drafter_that_cannot_catch_up_skips_only_what_nobody_will_need(setup, request_, skips):
     assert plan(planner_with(0, catches_up=False, **setup), request_).skips == skips
+
+
+def test_a_long_backlog_is_caught_up_in_parts_and_only_then_gets_its_drafts():
+    planner = planner_with(0)
+    plan(planner, prompt("a", 100), uses_drafts=False)
+    turns = iter([3, 0, 0])  # The choice holds until it has caught up.
+    planner.chooser.choose = lambda _, __, missing: Choice(0 * missing + next(turns), allowance=40)
+    first = plan(planner, decoding("a", 101))
+    assert planner.draft_kv.incomplete_blocks == set(range(2, 7))
+    steps = [first, *(plan(planner, decoding("a", length)) for length in (102, 103))]
+    assert [(it.catch_up, it.catch_up_ends, it.lengths["a"], it.skips) for it in steps] == [
+        ({"a": 0}, {"a": 40}, 0, False),
+        ({"a": 40}, {"a": 80}, 0, False),
+        ({"a": 80}, {}, 3, False),
+    ]
+    assert not planner.draft_kv.incomplete_blocks
+
+
+@pytest.mark.parametrize("name", DEVICES)
+@pytest.mark.parametrize("load", [1, 4])
+def test_catching_up_pauses_a_stream_for_at_most_three_steps(name, load):
+    for seed in range(3):
+        engine = Engine(name, seed)
+        engine.run(load, 500, [USELESS])
+        engine.run(load, 900)
+        assert 1 < engine.longest_pause <= 3
+
+
+def test_prices_follow_the_devices_rows_and_passes():
+    engine = Engine("cpu, sequential", 0)
+    engine.run(1, 250)
+    planner, device = engine.planner, engine.device
+    planner.chooser.setup = planner.chooser.setup._replace(trims=True)
+    step = plan(planner, decoding("a"))
+    speed = planner.gain / device.read
+    assert step.lengths == {"a": device.widths[-1]}
+    assert step.prices.draft_pass == pytest.approx(
+        speed * (device.draft_pass + device.draft_row), rel=0.5
+    )
+    assert step.prices.rows[0] < 0.1
+
+
+def test_a_trimmed_draft_counts_as_rejected_where_it_ends_and_costs_the_passes_that_it_took():
+    planner, verdicts, passes = planner_with(), [], []
+    planner.chooser.choose = lambda _, __, missing: Choice(0 * missing + 4, prices=Prices([], 0))
+    planner.chooser.rates.observe = verdicts.append
+    planner.chooser.costs.observe = lambda _, draft, __: passes.append(draft.num_drafts)
+    planner.observe(StepRecord(plan(planner, decoding("a")), 1, {}, DraftingDone(2, 5)))
+    step = plan(planner, decoding("a", scored=2))
+    planner.observe(StepRecord(step, 1, {"a": (2, 2)}, DraftingDone(1, 1)))
+    assert (verdicts, passes) == ([{}, {"a": (4, 2)}], [2, 1])
 
 
 def test_nothing_is_kept_of_requests_that_have_ended():

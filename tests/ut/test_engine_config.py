@@ -46,7 +46,7 @@ def typical(**settings):
 
 def test_a_drafter_needs_no_other_setting(configure):
     spec = configure(drafter={}).speculative_config
-    assert spec.num_speculative_tokens == 5
+    assert spec.num_speculative_tokens == 15
     assert spec.max_num_new_slots_for_drafting == 1
     assert options.Options.of(spec).model_dump() == {
         "acceptance": "exact",
@@ -67,7 +67,7 @@ def test_a_switch_may_be_written_as_a_shell_leaves_it(given, meant, configure):
 @pytest.mark.parametrize(
     ("spec", "graphs", "lengths"),
     [
-        ({}, "NONE", [0, 1, 2, 3, 4, 5]),
+        ({}, "NONE", list(range(16))),
         ({"num_speculative_tokens": 8}, "FULL_DECODE_ONLY", [0, 2, 4, 8]),
         ({"speculator_options": {"adaptive": False}}, "FULL_DECODE_ONLY", [5]),
         ({"speculator_options": {"acceptance": "rejection"}}, "NONE", [5]),
@@ -80,6 +80,12 @@ def test_each_length_that_may_be_chosen_has_graphs(spec, graphs, lengths, config
     assert widths(config) == lengths
     rows = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
     assert list(rows) == [1 + k for k in lengths]
+
+
+def test_the_default_k_fits_a_small_step(configure):
+    config = configure({"max_num_batched_tokens": 8, "max_num_seqs": 1}, drafter={})
+    assert config.num_speculative_tokens == config.speculative_config.num_speculative_tokens == 5
+    assert config.num_lookahead_tokens < 8
 
 
 def test_a_table_of_lengths_is_followed_unless_adaptive_is_asked_for_too(configure):

@@ -1,10 +1,11 @@
 import random
 
+import numpy as np
 import torch
 
 from tests.e2e import oracle
 from vllm_volley.spec_decode.drafters import repeats
-from vllm_volley.spec_decode.drafters.stopping import EarlyStop
+from vllm_volley.spec_decode.drafters.confidence import Confidence
 
 
 def test_drafts_continue_the_longest_and_then_latest_match():
@@ -18,19 +19,26 @@ def test_drafts_continue_the_longest_and_then_latest_match():
         assert 20 < found.count(None) < 180
 
 
-def test_a_repeat_completes_a_sequential_draft():
-    rng, num_copied = random.Random(0), 0
-    for _ in range(300):
-        text, own = (rng.choices(range(2), k=rng.randint(1, most)) for most in (40, 6))
-        rest = EarlyStop(torch.tensor([text])).rest_of_draft(torch.tensor([own]), None, 3)
-        assert (None if rest is None else rest[0].tolist()) == oracle.repeat(text + own, 3, 5)
-        num_copied += rest is not None
-    assert 50 < num_copied < 250
+def test_a_guess_follows_the_latest_match_of_the_length_that_it_reports():
+    rng, seen = random.Random(0), set()
+    for _ in range(500):
+        text = rng.choices([1, 70000], k=rng.randint(1, 60))
+        following, length = repeats.latest_on_host(np.array(text, np.int32))
+        seen.add(length)
+        ends = [
+            at
+            for at in range(1, len(text))
+            if text[:at][-max(length, 1) :] == text[-max(length, 1) :]
+        ]
+        assert following.tolist() == (text[ends[-1] :] if ends else [])
+    assert seen >= {0, 1, 2, 3, 5, 8}
 
 
-def test_doubt_adds_up_until_the_draft_stops_with_no_slot_left_blank():
-    stop, drafts, logits = EarlyStop(None), torch.tensor([[3, 4, 5]]), torch.tensor([[5.0, 3, 2]])
-    first, second, third = (
-        stop.rest_of_draft(drafts[:, :done], logits.log(), 5 - done) for done in (1, 2, 3)
-    )
-    assert (first, second, third.tolist()) == (None, None, [[5, 5]])
+def test_a_drafter_that_is_sure_and_wrong_is_soon_not_believed():
+    confidence, sure = Confidence(), Confidence.bin_of(1.0, False)
+    assert confidence.chances[sure] > 0.9
+    for turn in range(100):
+        confidence.observe(sure, turn % 4 == 0)
+    assert 0.25 < confidence.chances[sure] < 0.35 > confidence.usual
+    assert confidence.chances[Confidence.bin_of(1.0, True)] > 0.9
+    assert Confidence.bin_of(float("nan"), False) == 0

@@ -106,7 +106,8 @@ class Trimmer:
         inputs, active = [it.unfed() for it in drafts], [it for it in drafts if it.room]
         spare = self.passes.vllm.max_num_tokens - sum(map(len, inputs))
         free = (FREE_ROWS - sum(map(len, inputs))) // max(len(active), 1)
-        guesses, rows, end = [], [], 0
+        rows: list[int] = []
+        guesses, end = [], 0
         for draft, tokens in zip(drafts, inputs, strict=True):
             if draft.room:
                 guesses.append(self._guess(draft, free)[:spare])

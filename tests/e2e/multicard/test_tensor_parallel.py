@@ -17,7 +17,6 @@ from tests.e2e.engines import (
     volley,
 )
 from tests.models import make_tiny
-from vllm_volley.spec_decode.drafters import stopping
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -93,7 +92,6 @@ def test_each_drafter_gives_its_own_drafts_on_two_ranks(
     kind, settings, size, shards, tmp_path, monkeypatch
 ):
     scripted.use(monkeypatch, tmp_path)(*scripted.VARIED)
-    monkeypatch.setattr(stopping, "SURE_ENOUGH", 0)  # A tiny model is never sure.
     target = make_tiny(tmp_path / "target")
     drafter = drafting.KINDS[kind](tmp_path / "drafter", target, **settings)
     spec = volley(drafter.path, adaptive=True, draft_weights="original")

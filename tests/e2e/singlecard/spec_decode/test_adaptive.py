@@ -6,7 +6,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests import heads
-from tests.e2e import block_store, graphs, oracle, scripted
+from tests.e2e import block_store, graphs, scripted
 from tests.e2e.drafting import KINDS, MIXED_LAYERS, K, language_model, watch, wrong_drafts
 from tests.e2e.engines import (
     ON_CPU,
@@ -22,7 +22,6 @@ from tests.e2e.engines import (
 )
 from tests.kernels import builds
 from vllm_volley.backends.limits import Limits
-from vllm_volley.spec_decode.drafters import stopping
 from vllm_volley.spec_decode.planning.choice import Choice, Chooser
 from vllm_volley.spec_decode.planning.draft_kv import DraftKV
 from vllm_volley.spec_decode.planning.planner import Planner
@@ -32,7 +31,6 @@ pytestmark = pytest.mark.skipif(not ON_CPU, reason="they steer an engine that wa
 
 @pytest.fixture
 def steer(monkeypatch, tmp_path):
-    monkeypatch.setattr(stopping, "SURE_ENOUGH", 0)  # A tiny model is never sure.
     return scripted.use(monkeypatch, tmp_path)
 
 
@@ -86,42 +84,35 @@ def test_a_prefix_cached_without_draft_kv_is_caught_up_before_drafting(
         assert llm.collective_rpc("counted_draft_rows")[0] - caught_up < 128
 
 
-def test_only_a_lone_greedy_request_stops_its_draft_when_unsure(steer, target, plain, monkeypatch):
-    """A model that drafts for itself is right for as long as it drafts."""
-    monkeypatch.setattr(stopping, "SURE_ENOUGH", 2)
-    prompts = tiny_prompts([9, 20])
-    steer(K)
-    with tiny_engine(target, speculative_config=adaptive(target)) as llm:
-        generate_together(llm, prompts, greedy(20))
-        generate(llm, prompts[:1], SamplingParams(seed=0, max_tokens=20, ignore_eos=True))
-        assert acceptance(llm) == 1
-        (answer,) = tokens_of(generate(plain, prompts[:1], greedy(30)))
-        results, steps = watch(llm, prompts[:1], greedy(30))
-    assert tokens_of(results) == [answer]
-    assert {passes for passes, _, _ in steps} == {1}
-    guesses = [guess for _, _, guesses in steps for guess in guesses]
-    for context, drafts in guesses[:-1]:
-        assert drafts == [(prompts[0] + answer)[len(context)]] * K
+def test_the_target_scores_only_the_drafts_that_are_worth_their_price(steer, target, plain):
+    """A model that drafts for itself is always right, greedy or not, if its KV is."""
+    prompts = tiny_prompts([1, 9, 20, 130])
+    sampled = SamplingParams(seed=0, max_tokens=40, ignore_eos=True)
+    with tiny_engine(target, speculative_config=adaptive(target, copy_repeats=True)) as llm:
+        steer(scripted.DEAR)
+        generate(llm, prompts, greedy(20))
+        steps = counter(llm, "spec_decode_num_drafts")
+        assert counter(llm, "spec_decode_num_verified_tokens") == steps > 0
+        steer(scripted.FREE, scripted.FREE, scripted.PRICED, 0, K)
+        for params in (greedy(40), sampled, [sampled, greedy(40)] * 2):
+            expected = tokens_of(generate(plain, prompts, params))
+            assert tokens_of(generate(llm, prompts, params)) == expected
+        num_scored = counter(llm, "spec_decode_num_verified_tokens")
+        assert counter(llm, "spec_decode_num_accepted_tokens") == num_scored
+        assert num_scored > 2 * counter(llm, "spec_decode_num_drafts")
 
 
-def test_a_lone_request_copies_the_rest_of_its_draft_after_a_repeat(
-    steer, target, plain, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(stopping, "SHORTEST_REPEAT", 1)  # A tiny model repeats no more than that.
-    drafter, prompts = KINDS["sequential"](tmp_path, target), tiny_prompts([60])
-    steer(K)
-    with tiny_engine(target, speculative_config=adaptive(drafter.path, copy_repeats=True)) as llm:
-        results, steps = watch(llm, prompts, greedy(40))
-    assert tokens_of(results) == tokens_of(generate(plain, prompts, greedy(40)))
-    num_copied = 0
-    for context, drafts in (guess for _, _, guesses in steps for guess in guesses):
-        expected = own = drafter.drafts(context, K)
-        for done in range(K - 1, 0, -1):
-            if copied := oracle.repeat(context + own[:done], K - done, shortest=1):
-                expected = own[:done] + copied
-        assert drafts == expected
-        num_copied += expected != own
-    assert num_copied
+def test_guessing_repeats_saves_passes_and_changes_no_draft(steer, target, tmp_path):
+    drafter, passes = KINDS["sequential"](tmp_path, target), {}
+    steer(scripted.FREE)
+    for guesses in (True, False):
+        spec = adaptive(drafter.path, copy_repeats=guesses)
+        with tiny_engine(target, speculative_config=spec) as llm:
+            _, steps = watch(llm, tiny_prompts([200]), greedy(30))
+        assert not wrong_drafts(drafter, steps)
+        assert {len(drafts) for *_, each in steps for _, drafts in each} == {K}
+        passes[guesses] = sum(count for count, *_ in steps[1:]) / len(steps[1:])
+    assert passes[True] < passes[False] == K
 
 
 @pytest.mark.parametrize(
