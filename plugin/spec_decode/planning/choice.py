@@ -16,12 +16,15 @@ from .values import Batch, Prices, Request, Setup
 # percent, and each stop leaves the drafter a backlog, so near a tie nothing changes.
 START_AT, STOP_AT = 1.02, 0.98
 # Until costs are known, a batch of up to this size gets the shortest K, and a larger one none.
-SMALL_BATCH = 64
+# A device that does not queue its work is a CPU, which far fewer rows keep busy.
+SMALL_BATCH, SMALL_BATCH_ON_CPU = 64, 8
 # When drafting starts again, catching up takes at most so many steps' time in any one step. That
 # keeps tokens coming, and lets the first requests show whether the others should follow.
 CATCH_UP_STEPS = 1.5
 # But it takes in at least so many tokens, since the backlog grows meanwhile.
 LEAST_CATCH_UP = 16
+# A drafter that can trim goes past this K only by its prices. Trying more blindly would be dear.
+LONGEST_UNTRIMMED = 5
 # An answer's expected length: the first guess, and about how many answers it then averages.
 FIRST_ANSWER_LENGTH, ANSWER_MEMORY = 256.0, 8
 
@@ -36,6 +39,9 @@ class Choice(NamedTuple):
 
 class Chooser:
     def __init__(self, setup: Setup) -> None:
+        self.ceiling = setup.widths[-1]
+        if setup.trims:
+            setup = setup._replace(widths=[it for it in setup.widths if it <= LONGEST_UNTRIMMED])
         self.setup, self.costs, self.explorer = setup, CostModel(), Explorer(len(setup.widths))
         self.rates = AcceptanceRates(setup.widths[-1])
         self.answer_length = FIRST_ANSWER_LENGTH
@@ -57,7 +63,8 @@ class Chooser:
         """
         lengths = np.zeros(len(requests), int)
         if not self.costs.is_ready:
-            is_small = len(batch.requests) + batch.num_joining <= SMALL_BATCH
+            small = SMALL_BATCH if self.setup.queues_work else SMALL_BATCH_ON_CPU
+            is_small = len(batch.requests) + batch.num_joining <= small
             self.best_k = self.setup.widths[is_small]
             return Choice(lengths + self.best_k)
         num_unable = len(batch.requests) - len(requests)
@@ -80,7 +87,7 @@ class Chooser:
             option = self.explorer.while_drafting(forecast, best) if may_explore else best
             lengths[drafting] = forecast.lengths(option)[: len(drafting)]
             if self.setup.trims and option == best:
-                prices, self.best_k = forecast.prices(best), self.setup.widths[-1]
+                prices, self.best_k = forecast.prices(best, self.ceiling), self.ceiling
                 lengths[lengths > 0] = self.best_k
         elif may_explore:
             lengths = self.explorer.while_plain(everyone, missing)

@@ -68,10 +68,10 @@ class Forecast:
         cutoff, width = option
         return (self.chances[:, : self.widths[width]] >= CUTOFFS[cutoff]).sum(1)
 
-    def prices(self, option: Option) -> Prices:
+    def prices(self, option: Option, ceiling: int) -> Prices:
         """For an engine that runs at the speed of `option`."""
         n, context, speed = self.num_reqs, self.context, self.speeds[option]
-        scored = np.arange(n * self.widths[-1] + 2)
+        scored = np.arange(n * ceiling + 2)
         by_rows = self.costs.seconds(
             TargetWork(n, context, n + scored, scored), DraftWork(n, context, 1, n + scored)
         )
