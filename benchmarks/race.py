@@ -169,4 +169,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except openai.APIError as error:
+        raise SystemExit(f"{error.request.url}: {error}") from None

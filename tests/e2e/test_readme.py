@@ -50,11 +50,11 @@ def test_doctor(written):
     assert "Every check passed" in subprocess.check_output([BIN / name, *arguments], text=True)
 
 
-def test_serve_speculates_and_reports_its_k(written):
+def test_serve_speculates_and_reports_its_k(written, tmp_path):
     _, _, target, flag, config = written("vllm serve")
     assert flag == "--speculative-config"
-    url, address = local_address()
-    with launched(target, json.loads(config), *address) as process:
+    (url, address), template = local_address(), "--chat-template={{ messages[0].content }}"
+    with launched(target, json.loads(config), *address, template) as process:
         wait_for(url, process)
         body = json.dumps({"prompt": "Hello", "max_tokens": 40, "ignore_eos": True}).encode()
         headers = {"Content-Type": "application/json"}
@@ -64,7 +64,8 @@ def test_serve_speculates_and_reports_its_k(written):
         assert metric(url, "volley_num_drafts") in range(16)
 
         race = [sys.executable, ROOT / "benchmarks/race.py", f"One={url}", f"Two={url}/v1"]
-        table = subprocess.check_output([*race, "--limit=1", "--max-tokens=12"], text=True)
+        (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "Hello"}')
+        table = subprocess.check_output([*race, "--prompts", prompts], text=True)
         assert re.search(r"One +[\d.]+ \(1.00x\).*\n *Two .* 100%", table)
 
 

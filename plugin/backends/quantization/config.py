@@ -76,7 +76,7 @@ class Quantization(QuantizationConfig):
         given = args.moe if kind == "moe" else args.linear
         if given is None and self.method != ALL_TO_INT8:
             return None
-        # A head of 4 bits would add about half to the whole model's divergence.
+        # No later layer averages out the error of a head, so it keeps 8 bits.
         return TO_INT8 if given is None or kind == "head" else AT_LOAD[_weight_name(given)]
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
