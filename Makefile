@@ -21,7 +21,7 @@ drafter: setup
 		-m vllm_volley.adapt.checkpoint drafters/SmolLM2-135M-PARD $(DRAFTER); }
 
 # Longest first, since two run at a time.
-SUITES := singlecard spec_decode ascend multicard planning kernels ut
+SUITES := singlecard ascend spec_decode multicard kernels ut planning
 PATHS_spec_decode := tests/e2e/singlecard/spec_decode
 PATHS_ascend := tests/ascend --ignore tests/ascend/e2e
 PATHS_multicard := tests/e2e/multicard

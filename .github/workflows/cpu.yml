@@ -27,3 +27,5 @@ jobs:
         if: matrix.goal == 'test'
         run: sudo apt-get update && sudo apt-get install --yes g++-aarch64-linux-gnu qemu-user
       - run: make ${{ matrix.goal }}
+        env:
+          LONG_TESTS: "1"

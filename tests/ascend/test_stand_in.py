@@ -11,7 +11,8 @@ pytestmark = pytest.mark.timeout(1500)
 
 
 def test_the_e2e_suite_passes_on_the_stand_in(suite):
-    assert re.match(r"\d+ passed(, \d+ warnings?)? in", suite.stdout.splitlines()[-1]), suite.stdout
+    all_passed = r"\d+ passed(, \d+ deselected)?(, \d+ warnings?)? in"
+    assert re.match(all_passed, suite.stdout.splitlines()[-1]), suite.stdout
 
 
 def test_the_stand_in_runs_on_a_cpu_build_of_the_known_good_torch(stand_in):

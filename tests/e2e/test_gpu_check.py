@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.e2e.engines import cpu_only
 from tests.kernels.builds import ROOT
 
@@ -18,6 +20,7 @@ def gpu_check(folder, *flags):
     return run.returncode, results.read_text()
 
 
+@pytest.mark.long
 def test_it_checks_engines_and_races_them(tmp_path):
     code, results = gpu_check(tmp_path, "--kinds", "sequential,mlp")
     assert code == 0, results

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from tests.conftest import LONG
 from tests.planning.simulator import ANSWERS, DEVICES, GOOD, USELESS, Engine
 
 pytestmark = pytest.mark.parametrize("name", DEVICES)
-SEEDS = range(20)
+SEEDS = range(20 if LONG else 6)
 LOADS = (1, 4, 16, 32, 64, 128, 256)
 
 

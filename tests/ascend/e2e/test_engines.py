@@ -83,7 +83,13 @@ def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
             assert len(drafting.wrong_drafts(drafter, steps)) < 0.1 * guesses
 
 
-@pytest.mark.parametrize("kind", trained_heads.KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(it, marks=[pytest.mark.long] * (it in ("eagle", "mtp_modules", "dflash2")))
+        for it in trained_heads.KINDS
+    ],
+)
 def test_a_good_head_keeps_the_text_while_k_changes_with_one_wait_a_step(
     kind, tmp_path, monkeypatch
 ):

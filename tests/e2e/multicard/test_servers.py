@@ -90,6 +90,7 @@ def test_a_killed_worker_fails_open_requests_and_ends_every_rank(experts, drafte
 
 
 @cpu_only
+@pytest.mark.long
 def test_two_machines_give_the_answers_of_one_and_end_together(drafter, tmp_path):
     """These are the commands in docs/parallelism.md."""
     target = add_tokenizer(make_tiny(tmp_path, **LONG))
