@@ -20,7 +20,7 @@ START_AT, STOP_AT = 1.02, 0.98
 SMALL_BATCH, SMALL_BATCH_ON_CPU = 64, 8
 # When drafting starts again, catching up takes at most so many steps' time in any one step. That
 # keeps tokens coming, and lets the first requests show whether the others should follow.
-CATCH_UP_STEPS = 1.5
+CATCH_UP_STEPS = 1.8
 # But it takes in at least so many tokens, since the backlog grows meanwhile.
 LEAST_CATCH_UP = 16
 # A drafter that can trim goes past this K only by its prices. Trying more blindly would be dear.

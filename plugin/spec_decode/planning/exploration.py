@@ -31,6 +31,8 @@ CLEAR_GAIN = 1.4
 PAUSE_IN_DOUBT, LONGEST_PAUSE = 1.5, 0.5
 # Catching up is the dear part of a probe, so one goes on until it has drafted so many times.
 LEAST_SAMPLES = 3
+# On a CPU, rows that were wrongly thought free are dear. So many steps of a load take the least K.
+CAUTIOUS_STEPS = 2
 
 # The ways of exploring while the engine drafts, which take turns.
 NO_DRAFTS, LONGER, SHORTER, OTHER_SHAPE = MOVES = range(4)
@@ -71,6 +73,9 @@ class Explorer:
             self.plain_steps_left -= 1
             self._charge(forecast.steps_lost(PLAIN, best))
             return PLAIN
+        is_untried = self.steps_run[forecast.num_reqs.bit_length()].sum() < CAUTIOUS_STEPS
+        if is_untried and not forecast.setup.queues_work:
+            option = option[0], 1
         self._count(forecast, option)
         return option
 
@@ -99,7 +104,9 @@ class Explorer:
             return forecast.lengths(option)[: len(missing)]
         # Otherwise it samples acceptance on the requests that are quickest to catch up.
         order = pauses.argsort(kind="stable")
-        chosen = order[pauses[order].cumsum() <= max(self.credit, 0) + LONGEST_PAUSE]
+        # A probe whose request ended before it had caught up was paid for, and learned nothing.
+        beyond_credit = PAUSE_IN_DOUBT if owed and missing.all() else LONGEST_PAUSE
+        chosen = order[pauses[order].cumsum() <= max(self.credit, 0) + beyond_credit]
         self.samples_owed = owed  # They keep, while a long catch-up goes on over several steps.
         if may_probe and len(chosen):
             wanted = owed or LEAST_SAMPLES * bool(missing[chosen].any())
