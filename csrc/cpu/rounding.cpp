@@ -1,5 +1,6 @@
 // Quantizes a weight matrix at load time. Each group tries several scales, one in each lane, and
-// keeps the one with the least squared error.
+// keeps the one with the least squared error. A miss counts for far more on an outlier, since
+// clipping one costs the model more than its share of the error.
 #include <cmath>
 
 #include "packed.h"
@@ -17,14 +18,15 @@ VOLLEY_INLINE Vec nearest(Vec values, Vec inverse, Vec zero, float top) {
 
 void round_group(uint8_t* codes, float* best_scale, float* best_zero, const float* values, int count,
                  int bits) {
-  Vec lows = {}, highs = {}, faults = {};
+  Vec lows = {}, highs = {}, faults = {}, squares = {};
   for (int k = 0; k < count; k += kLanes) {
     const Vec some = load(values + k);
     lows = larger(lows, -some), highs = larger(highs, some);
+    squares += some * some;
     faults += some * 0.f;  // Integers cannot carry a NaN or an infinity, so the scale must.
   }
   const float low = -max_lane(lows), high = max_lane(highs) + 1e-30f, top = (1 << bits) - 1;
-  const float middle = 1 << (bits - 1);
+  const float middle = 1 << (bits - 1), mean_square = sum_lanes(squares) / count + 1e-30f;
   float scale = 0, zero = middle, least_error = INFINITY;
   if (bits == 8) {  // A search would gain little. The margin covers the scale's own rounding.
     scale = round_to<BFloat16>(splat(std::max(high, -low) / 126.9f))[0];
@@ -42,7 +44,8 @@ void round_group(uint8_t* codes, float* best_scale, float* best_zero, const floa
     }
     for (int k = 0; k < count; ++k) {
       const Vec miss = (nearest(splat(values[k]), inverses, zeros, top) - zeros) * scales - values[k];
-      errors += miss * miss;
+      const float size = values[k] * values[k] / mean_square;
+      errors += miss * miss * (1 + size * size / 4);
     }
     for (int i = 0; i < kLanes; ++i)
       if (errors[i] < least_error || first + i == 0) least_error = errors[i], scale = scales[i], zero = zeros[i];

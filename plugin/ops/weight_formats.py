@@ -47,7 +47,7 @@ class Rounding(NamedTuple):
     has_zeros: bool = False
 
 
-# For a drafter's matrices, and wherever int8 is asked for with no group size.
+# For a drafter's matrices, and for a head.
 TO_INT8 = Rounding(INT8, 128)
 
 

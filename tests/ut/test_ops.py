@@ -112,7 +112,7 @@ def test_an_int8_outlier_blurs_only_its_own_chunk(instruction_set):
     assert error.abs().max() <= 1 / 253  # Half a step, with its scale in bfloat16.
 
 
-@pytest.mark.parametrize(("has_zeros", "most"), [(False, 0.082), (True, 0.076)])
+@pytest.mark.parametrize(("has_zeros", "most"), [(False, 0.084), (True, 0.077)])
 def test_searching_for_a_scale_beats_fitting_the_extremes(has_zeros, most, instruction_set):
     """On normal weights, fitting the extremes leaves 0.086, or 0.078 with zero points."""
     torch.manual_seed(0)
@@ -120,6 +120,13 @@ def test_searching_for_a_scale_beats_fitting_the_extremes(has_zeros, most, instr
     error = quantize(weight, Rounding(INT4, 32, has_zeros)).values() - weight
     assert error.square().mean().sqrt() < most
     assert not quantize(0 * weight, Rounding(INT4, 32, has_zeros)).values().abs().max() > 1e-29
+
+
+def test_four_bits_keep_an_outlier_within_a_percent(instruction_set):
+    torch.manual_seed(0)
+    weight = torch.randn(500, 32)
+    weight[:, 3] = 8
+    assert (quantize(weight, Rounding(INT4, 32)).values()[:, 3] - 8).abs().mean() < 0.08
 
 
 @pytest.mark.parametrize("kind", op_cases.QUANTIZED)

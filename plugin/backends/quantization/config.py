@@ -16,7 +16,8 @@ from ...ops.weight_formats import INT4, INT8, TO_INT8, Rounding
 from . import modelslim, schemes
 
 AT_LOAD = {
-    "int8_per_channel_static": TO_INT8,
+    # Finer than its name, since longer groups diverge more than llama.cpp's Q8_0 does.
+    "int8_per_channel_static": Rounding(INT8, 32),
     "int8_per_group_32": Rounding(INT8, 32),
     "int4_per_group_32": Rounding(INT4, 32),
     "int4_per_group_32_asym": Rounding(INT4, 32, has_zeros=True),
@@ -77,7 +78,9 @@ class Quantization(QuantizationConfig):
         if given is None and self.method != ALL_TO_INT8:
             return None
         # No later layer averages out the error of a head, so it keeps 8 bits.
-        return TO_INT8 if given is None or kind == "head" else AT_LOAD[_weight_name(given)]
+        if kind == "head":
+            return TO_INT8
+        return AT_LOAD["int8_per_channel_static" if given is None else _weight_name(given)]
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         """vLLM's own for unquantized weights, so that its loaders work as they do for those."""
