@@ -28,6 +28,7 @@ def cpu_libraries() -> list[Extension]:
     builds: dict[str, list[str]] = {"portable": []}
     if platform.machine() == "x86_64":
         builds |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_amd": AMD}
+        builds["amx"] = [*AMD, "-DVOLLEY_AMX"]
     return [
         Extension(
             f"vllm_volley.ops.cpu._{name}",

@@ -22,5 +22,5 @@ class Choice(NamedTuple):
 
 VOLLEY_BACKEND = Choice("VOLLEY_BACKEND", ("auto", "ascend", "cuda", "cpu", "off"))
 VOLLEY_CPU_ISA = Choice(
-    "VOLLEY_CPU_ISA", ("auto", "avx512_amd", "avx512_vnni", "avx512", "avx2", "portable")
+    "VOLLEY_CPU_ISA", ("auto", "amx", "avx512_amd", "avx512_vnni", "avx512", "avx2", "portable")
 )

@@ -1,6 +1,6 @@
-// out = x W^T + bias, reading the weights from memory once for every kBlockRows rows.
+// out = x W^T + bias, reading the weights from memory once for each block of rows.
 //
-// This shares the work among threads. plain.cpp and quantized.cpp do the arithmetic.
+// This shares the work among threads. plain.cpp, quantized.cpp and amx.cpp do the arithmetic.
 #include <omp.h>
 
 #include "packed.h"
@@ -8,13 +8,17 @@
 namespace volley {
 namespace {
 
-constexpr int kBlockRows = 8 * kTileRows;
 // Roughly how many bytes of weights a thread claims at once. More makes for longer reads, and fewer
 // lets the other threads take over from one that was preempted.
 constexpr int64_t kSpanBytes = 1 << 20;
 
 Product product_for(const Rows& x, const Linear& layer) {
-  return layer.format == kOriginal ? plain_product(x, layer) : quantized_product(layer);
+  const Product product = layer.format == kOriginal ? plain_product(x, layer) : quantized_product(x, layer);
+#if defined(VOLLEY_AMX)
+  if (x.dtype == kBFloat16 && layer.format != kInt4 && layer.format != kFloat4)
+    return amx_product(x, layer, product.weight_bytes);
+#endif
+  return product;
 }
 
 template <class T>
@@ -43,7 +47,7 @@ Linear in_stack(const Linear& first, int64_t index, int64_t weight_bytes) {
 void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
   using namespace volley;
   const Product product = product_for(x, layer);
-  const int64_t panels = ceil_div(layer.outputs, kPanel), blocks = ceil_div(x.count, kBlockRows);
+  const int64_t panels = ceil_div(layer.outputs, kPanel), blocks = ceil_div(x.count, product.block_rows);
   const int64_t threads = omp_get_max_threads();
   const int64_t spans = least(2 * panels, std::max(4 * threads, product.weight_bytes / kSpanBytes));
   // Spans get shorter and shorter, so that the threads end together.
@@ -53,8 +57,8 @@ void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
 #pragma omp parallel if (product.weight_bytes * x.count > kWorthThreading)
   {
     thread_local Scratch scratch;
-    void* inputs = scratch.get<char>(kBlockRows * product.row_bytes);
-    alignas(kCacheLine) float sums[kBlockRows * kPanel];
+    void* inputs = scratch.get<char>(product.block_rows * product.row_bytes);
+    alignas(kCacheLine) float sums[kMostRows * kPanel];
     int64_t prepared = -1;
 #pragma omp for schedule(dynamic) nowait
     for (int64_t item = 0; item < blocks * spans; ++item) {

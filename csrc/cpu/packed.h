@@ -52,6 +52,33 @@ struct Layout {
   int64_t start(int64_t panel, int64_t round) const { return (panel * rounds + round) * round_stride; }
 };
 
+template <Format F>
+constexpr bool kHasNibbles = F == kInt4 || F == kFloat4;
+// The 32-bit words that hold an output's codes for a block.
+template <Format F>
+constexpr int kWords = kHasNibbles<F> ? kBlock / 8 : kBlock / 4;
+// The code that stands for 0 once it is decoded, unless a matrix has zero points of its own.
+template <Format F>
+constexpr int kZero = F == kInt8 ? 128 : F == kInt4 ? 8 : 12;
+
+// The scales of a group's v-th vector of outputs.
+VOLLEY_INLINE Vec scales_at(const char* group, int v, bool has_zeros) {
+  return has_zeros ? (Vec)(read<Words>(group + v * sizeof(Words)) & 0xffffff00)
+                   : load(reinterpret_cast<const BFloat16*>(group) + v * kLanes);
+}
+
+// A zero point is its scale's low byte.
+template <Format F>
+VOLLEY_INLINE Vec zeros_at(const char* group, int v) {
+  return to_floats((Ints)(read<Words>(group + v * sizeof(Words)) & 0xff)) * (F == kInt4 ? 0x1p-4f : 1);
+}
+
+// The value of one of a word's bytes, 2^120 times too small. The sign stays on top, and the other
+// seven bits straddle float32's exponent and fraction.
+VOLLEY_INLINE Vec tiny_float8(Words words, int byte) {
+  return (Vec)((Words)((Ints)(words << (24 - 8 * byte)) >> 4) & 0x87f00000);
+}
+
 inline int64_t panel_scale_bytes(const Linear& layer) {
   return ceil_div(layer.blocks, layer.group_blocks) * kPanel * (layer.has_zeros ? 4 : 2);
 }
@@ -67,6 +94,23 @@ VOLLEY_INLINE void each_tile(int height, Body body) {
   }
 }
 
+// Reads `count` inputs from `begin`, in the matrix's order. Its padding is zeros.
+template <class T>
+void gather(float* to, const T* x, int64_t width, const int32_t* order, int64_t begin, int count) {
+  for (int64_t k = begin; k < begin + count; k += kLanes, to += kLanes) {
+    if (order) {
+      T chosen[kLanes];
+      for (int i = 0; i < kLanes; ++i) chosen[i] = uint32_t(order[k + i]) < width ? x[order[k + i]] : T{};
+      store(to, load(chosen));
+    } else {
+      store(to, k < width ? load(x + k, width - k) : Vec{});
+    }
+  }
+}
+
+// The most rows that share one reading of the weights.
+constexpr int kMostRows = 256;
+
 struct Product {
   int64_t weight_bytes;
   int64_t row_bytes;  // of x, once prepared
@@ -75,9 +119,11 @@ struct Product {
   // sums[height, kPanel] += x . panel
   void (*multiply)(float* sums, const void* x, int height, int64_t inputs, const Linear& layer,
                    int64_t panel);
+  int block_rows = 8 * kTileRows;
 };
 
 Product plain_product(const Rows& x, const Linear& layer);
-Product quantized_product(const Linear& layer);
+Product quantized_product(const Rows& x, const Linear& layer);
+Product amx_product(const Rows& x, const Linear& layer, int64_t weight_bytes);
 
 }  // namespace volley

@@ -9,24 +9,18 @@
 #include <numeric>
 
 #include "packed.h"
+#if defined(VOLLEY_AMX)
+#include "amx.h"
+#endif
 
 namespace volley {
 namespace {
 
 constexpr int kPrefetchBytes = 1024;
 
-template <Format F>
-constexpr bool kHasNibbles = F == kInt4 || F == kFloat4;
-// The 32-bit words that hold an output's codes for a block.
-template <Format F>
-constexpr int kWords = kHasNibbles<F> ? kBlock / 8 : kBlock / 4;
 // A word is multiplied in parts: two of four bytes, two of two 16-bit integers, or four floats.
 template <Format F>
 constexpr int kParts = F == kFloat8 ? 4 : 2;
-
-// The code that stands for 0 once it is decoded, unless a matrix has zero points of its own.
-template <Format F>
-constexpr int kZero = F == kInt8 ? 128 : F == kInt4 ? 8 : 12;
 
 // A block of one row of x. The last two are its span's: `offset` is -kZero * sum(x's integers).
 template <Format F>
@@ -40,20 +34,6 @@ struct Inputs {
 template <Format F>
 int span_of(const Linear& layer) {
   return kHasNibbles<F> ? 1 : std::gcd(layer.group_blocks, int64_t(kChunk / kBlock));
-}
-
-// Reads `count` inputs from `begin`, in the matrix's order. Its padding is zeros.
-template <class T>
-void gather(float* to, const T* x, int64_t width, const int32_t* order, int64_t begin, int count) {
-  for (int64_t k = begin; k < begin + count; k += kLanes, to += kLanes) {
-    if (order) {
-      T chosen[kLanes];
-      for (int i = 0; i < kLanes; ++i) chosen[i] = uint32_t(order[k + i]) < width ? x[order[k + i]] : T{};
-      store(to, load(chosen));
-    } else {
-      store(to, k < width ? load(x + k, width - k) : Vec{});
-    }
-  }
 }
 
 // Fills a span's blocks, which lie `stride` apart. An infinity or a NaN ends up in `scale`.
@@ -99,30 +79,32 @@ void round_span(Inputs<F>* to, int stride, const float* values, int blocks) {
   }
 }
 
+template <Format F>
+void prepare_row(Inputs<F>* to, int stride, const Rows& x, int64_t index, const Linear& layer) {
+  const int span = span_of<F>(layer);
+  for (int64_t block = 0; block < layer.blocks; block += span) {
+    const int blocks = least(span, layer.blocks - block);
+    float values[kChunk];
+    with_float_type(x.dtype, [&](auto type) {
+      gather(values, row<decltype(type)>(x, index), x.width, layer.order, block * kBlock, blocks * kBlock);
+    });
+    round_span(to + block * stride, stride, values, blocks);
+  }
+}
+
 // Lays x out as [tiles, blocks, the tile's rows], the order that it is read in.
 template <Format F>
 void prepare(void* to, const Rows& x, int64_t first, int height, const Linear& layer) {
-  const int span = span_of<F>(layer);
   each_tile(height, [&](int, int top, int count) {
     for (int r = 0; r < count; ++r)
-      for (int64_t block = 0; block < layer.blocks; block += span) {
-        const int blocks = least(span, layer.blocks - block);
-        float values[kChunk];
-        with_float_type(x.dtype, [&](auto type) {
-          gather(values, row<decltype(type)>(x, first + top + r), x.width, layer.order,
-                 block * kBlock, blocks * kBlock);
-        });
-        round_span(static_cast<Inputs<F>*>(to) + top * layer.blocks + block * count + r, count,
-                   values, blocks);
-      }
+      prepare_row(static_cast<Inputs<F>*>(to) + top * layer.blocks + r, count, x, first + top + r, layer);
   });
 }
 
 template <Format F>
 VOLLEY_INLINE auto decode(Words words, int part) {
   if constexpr (F == kFloat8) {
-    // The sign stays on top, and the other seven bits straddle float32's exponent and fraction.
-    return (Vec)((Words)((Ints)(words << (24 - 8 * part)) >> 4) & 0x87f00000);
+    return tiny_float8(words, part);
   } else if constexpr (F == kInt8) {
     return (Ints)(part ? (Words)((UnsignedPairs)words >> 8) : words & 0x00ff00ff);
   } else {
@@ -144,18 +126,35 @@ VOLLEY_INLINE Sum add_products(Sum weights, const int32_t* part, Sum sum) {
 struct Panel {
   const uint32_t* words;
   const char* scales;
-  int64_t slot_stride, round_stride;
+  int64_t slot_stride, round_stride, scale_bytes;
   int blocks, group_blocks, span;
   bool has_zeros;
 };
 
-// Corrects a span's share, which took kZero for the zero point. The real one is a scale's low byte.
+template <Format F>
+Panel panel_of(const Linear& layer, int64_t index) {
+  const Layout layout(layer.outputs, layer.blocks * kWords<F> / kSlots, layer.streams);
+  return {static_cast<const uint32_t*>(layer.weights) + layout.start(index, 0),
+          layer.scales + index * panel_scale_bytes(layer),
+          layout.slot_stride,
+          layout.round_stride,
+          panel_scale_bytes(layer),
+          int(layer.blocks),
+          int(layer.group_blocks),
+          span_of<F>(layer),
+          layer.has_zeros != 0};
+}
+
+// Times a span's offset, it corrects the span's share, which took kZero for the zero point.
+template <Format F>
+VOLLEY_INLINE Vec shift_at(const char* scales, int v) {
+  return (zeros_at<F>(scales, v) / float(kZero<F>) - 1.f) * scales_at(scales, v, true);
+}
+
 template <Format F, int Height>
 VOLLEY_INLINE void shift_to_zeros(float* sums, const Inputs<F>* x, const char* scales) {
   for (int v = 0; v < kTileVectors; ++v) {
-    const Words both = read<Words>(scales + v * sizeof(Words));
-    const Vec zero = to_floats((Ints)(both & 0xff)) * (F == kInt4 ? 0x1p-4f : 1);
-    const Vec shift = (zero / float(kZero<F>) - 1.f) * (Vec)(both & 0xffffff00);
+    const Vec shift = shift_at<F>(scales, v);
     for (int r = 0; r < Height; ++r) {
       float* at = sums + r * kPanel + v * kLanes;
       store(at, fma(shift, splat(x[r].offset * x[r].scale), load(at)));
@@ -215,8 +214,7 @@ __attribute__((noinline)) void multiply_tile(float* sums, const Inputs<F>* x, co
     const Inputs<F>* last = x - Height;
     VOLLEY_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
-      const Vec scale = panel.has_zeros ? (Vec)(read<Words>(scales + v * sizeof(Words)) & 0xffffff00)
-                                        : load(reinterpret_cast<const BFloat16*>(scales) + v * kLanes);
+      const Vec scale = scales_at(scales, v, panel.has_zeros);
       VOLLEY_UNROLL
       for (int r = 0; r < Height; ++r) {
         Vec total;
@@ -241,17 +239,9 @@ __attribute__((noinline)) void multiply_tile(float* sums, const Inputs<F>* x, co
 template <Format F>
 void multiply(float* sums, const void* x, int height, int64_t, const Linear& layer, int64_t index) {
   const int rounds = layer.blocks * kWords<F> / kSlots, tiles = ceil_div(height, kTileRows);
-  const Layout layout(layer.outputs, rounds, layer.streams);
-  const Panel panel = {static_cast<const uint32_t*>(layer.weights) + layout.start(index, 0),
-                       layer.scales + index * panel_scale_bytes(layer),
-                       layout.slot_stride,
-                       layout.round_stride,
-                       int(layer.blocks),
-                       int(layer.group_blocks),
-                       span_of<F>(layer),
-                       layer.has_zeros != 0};
+  const Panel panel = panel_of<F>(layer, index);
   // Several tiles share the fetching of the next panel, so that memory stays busy.
-  const int round_bytes = layout.round_stride * sizeof(uint32_t), share = ceil_div(round_bytes, tiles);
+  const int round_bytes = panel.round_stride * sizeof(uint32_t), share = ceil_div(round_bytes, tiles);
   const uintptr_t ahead = uintptr_t(panel.words) + (tiles > 1 ? rounds : kChunk / kSlots / 2) * round_bytes;
   each_tile(height, [&](int tile, int top, int count) {
     with_tile_rows(count, [&](auto rows) {
@@ -261,18 +251,108 @@ void multiply(float* sums, const void* x, int height, int64_t, const Linear& lay
   });
 }
 
+#if defined(VOLLEY_AMX)
+// With more rows than one tile of registers holds, AMX takes the integer sums of 4-bit weights. They
+// are exact, and the rest is done as above, so a row has the same bits either way.
+
+// 8, 12 or 16. The last tile may have rows to spare.
+int amx_rows(int height) { return 4 * std::max<int>(2, ceil_div(height, 4 * ceil_div(height, amx::kHeight))); }
+
 template <Format F>
-Product product(const Linear& layer) {
+void prepare_for_amx(void* to, const Rows& x, int64_t first, int height, const Linear& layer) {
+  const int rows = amx_rows(height);
+  const amx::Shape sums = {uint8_t(rows), 64}, inputs = {uint8_t(rows), kBlock}, weights = {kBlock / 4, 64};
+  amx::shape({sums, inputs, weights, sums, inputs, weights});
+  for (int r = 0; r < ceil_div(height, rows) * rows; ++r)
+    prepare_row(static_cast<Inputs<F>*>(to) + r / rows * rows * layer.blocks + r % rows, rows, x,
+                first + std::min(r, height - 1), layer);
+}
+
+// sums[Height, the v-th vector] += x . panel, prefetching `share` bytes a block from `ahead` for each slot.
+template <Format F, int Height>
+__attribute__((noinline)) void multiply_on_amx(float* sums, const Inputs<F>* x, const Panel panel, int v,
+                                               uintptr_t ahead, int share) {
+  typedef int8_t Bytes __attribute__((vector_size(sizeof(Ints))));
+  Bytes weights[2][kSlots][2];
+  Ints totals[2][Height];
+  Vec sum[Height];
+  VOLLEY_UNROLL
+  for (int r = 0; r < Height; ++r) sum[r] = load(sums + r * kPanel);
+  const char* scales = panel.scales;
+  int left_in_group = panel.group_blocks;
+  // Each stage is slow to finish, so four blocks are under way at once: one is decoded, one
+  // multiplied, one stored and one scaled.
+  const auto step = [&](int block, auto odd) __attribute__((always_inline)) {
+    if (block < panel.blocks) {
+      VOLLEY_UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) {
+        prefetch(ahead + block * share + slot * panel.slot_stride * sizeof(uint32_t));
+        const auto words = read<Words>(panel.words + block * panel.round_stride + slot * panel.slot_stride + v * kLanes);
+        for (int part = 0; part < 2; ++part) weights[odd][slot][part] = (Bytes)decode<F>(words, part) - kZero<F>;
+      }
+    }
+    if (block >= 1 && block <= panel.blocks) {
+      constexpr int kSums = 3 * odd(), kX = kSums + 1, kWeights = kSums + 2;
+      amx::zero<kSums>();
+      amx::move<amx::kLoad, kX>(x + (block - 1) * Height, sizeof *x);
+      amx::move<amx::kLoad, kWeights>(weights[!odd], sizeof(Bytes));
+      amx::multiply<int8_t, kSums, kX, kWeights>();
+    }
+    amx::move<amx::kStore, 3 * !odd()>(totals[!odd], sizeof(Ints));
+    if (block < 3 || block >= panel.blocks + 3) return;
+    const Inputs<F>* inputs = x + (block - 3) * Height;
+    const Vec scale = scales_at(scales, v, panel.has_zeros);
+    VOLLEY_UNROLL
+    for (int r = 0; r < Height; ++r) sum[r] = fma(to_floats(totals[odd][r]) * inputs[r].scale, scale, sum[r]);
+    forget_loads();
+    if (F == kInt4 && panel.has_zeros) {
+      const Vec shift = shift_at<F>(scales, v);
+      VOLLEY_UNROLL
+      for (int r = 0; r < Height; ++r) sum[r] = fma(shift, splat(inputs[r].offset * inputs[r].scale), sum[r]);
+    }
+    if (--left_in_group) return;
+    left_in_group = panel.group_blocks;
+    scales += kPanel * (panel.has_zeros ? 4 : 2);
+    prefetch(uintptr_t(scales) + panel.scale_bytes + v * kCacheLine);
+  };
+  for (int block = 0; block < panel.blocks + 3; block += 2)
+    step(block, std::false_type{}), step(block + 1, std::true_type{});
+  VOLLEY_UNROLL
+  for (int r = 0; r < Height; ++r) store(sums + r * kPanel, sum[r]);
+}
+
+template <Format F>
+void multiply_on_amx(float* sums, const void* x, int height, int64_t, const Linear& layer, int64_t index) {
+  const Panel panel = panel_of<F>(layer, index);
+  const int rows = amx_rows(height), round_bytes = panel.round_stride * sizeof(uint32_t);
+  const auto multiply_tile = rows == 8 ? multiply_on_amx<F, 8> : rows == 12 ? multiply_on_amx<F, 12> : multiply_on_amx<F, 16>;
+  const int passes = ceil_div(height, rows) * kTileVectors, share = ceil_div(round_bytes, passes);
+  for (int pass = 0; pass < passes; ++pass) {
+    const int top = pass / kTileVectors * rows, v = pass % kTileVectors;
+    multiply_tile(sums + top * kPanel + v * kLanes, static_cast<const Inputs<F>*>(x) + top * layer.blocks, panel, v,
+                  uintptr_t(panel.words) + panel.blocks * (round_bytes + pass * share), share);
+  }
+}
+#endif
+
+template <Format F>
+Product product(const Rows& x, const Linear& layer) {
   const int64_t words = ceil_div(layer.outputs, kPanel) * kPanel * layer.blocks * kWords<F>;
-  return {words * 4, layer.blocks * int64_t(sizeof(Inputs<F>)), prepare<F>, multiply<F>};
+  const int64_t row_bytes = layer.blocks * sizeof(Inputs<F>);
+#if defined(VOLLEY_AMX)
+  if constexpr (kHasNibbles<F>)
+    if (x.count > kTileRows)
+      return {words * 4, row_bytes, prepare_for_amx<F>, multiply_on_amx<F>, amx::block_rows(row_bytes)};
+#endif
+  return {words * 4, row_bytes, prepare<F>, multiply<F>};
 }
 
 }  // namespace
 
-Product quantized_product(const Linear& layer) {
-  if (layer.format == kInt8) return product<kInt8>(layer);
-  if (layer.format == kInt4) return product<kInt4>(layer);
-  return layer.format == kFloat8 ? product<kFloat8>(layer) : product<kFloat4>(layer);
+Product quantized_product(const Rows& x, const Linear& layer) {
+  if (layer.format == kInt8) return product<kInt8>(x, layer);
+  if (layer.format == kInt4) return product<kInt4>(x, layer);
+  return layer.format == kFloat8 ? product<kFloat8>(x, layer) : product<kFloat4>(x, layer);
 }
 
 }  // namespace volley

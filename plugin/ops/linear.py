@@ -97,6 +97,7 @@ def linear(
 
     The other arguments are a `Packed`. Where its format has `input_bits`, x is first rounded to
     those, with a scale for each row's block of inputs, or for up to a chunk of them at 16 bits.
+    With AMX, 8-bit weights are rounded to bfloat16 instead, if x has that dtype.
     """
     x = x.float() if order is None else F.pad(x.float(), (0, 1))[:, order]
     if bits := FORMATS[weight_format].input_bits:

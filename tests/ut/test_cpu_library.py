@@ -57,6 +57,7 @@ def test_the_best_instruction_set_is_the_one_torch_finds(monkeypatch):
     expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
     if "avx512_vnni" in (words := {*Path("/proc/cpuinfo").read_text().split()}):
         expected = "avx512_amd" if {"AuthenticAMD", "avx512_bf16"} <= words else "avx512_vnni"
+        expected = "amx" if {"amx_bf16", "avx512_bf16"} <= words else expected
     assert library.chosen() == (expected or "portable")
 
 

@@ -142,6 +142,25 @@ def test_any_share_of_the_inputs_multiplies_by_exactly_its_weights(kind, inputs,
 
 
 @pytest.mark.parametrize("kind", op_cases.QUANTIZED)
+def test_in_bfloat16_a_weight_is_within_one_step_and_unbiased(kind, instruction_set):
+    torch.manual_seed(0)
+    matrix = op_cases.QUANTIZED[kind](torch.randn(70, 384))
+    expected, out = matrix.values().T, torch.empty(384, 70, dtype=torch.bfloat16)
+    ops.linear(out, torch.eye(384, dtype=out.dtype), None, *pack_quantized(matrix))
+    torch.testing.assert_close(out.float(), expected, atol=1e-4, rtol=2**-7)
+    assert abs(out.float().abs().sum() / expected.abs().sum() - 1) < 1e-3
+
+
+def test_a_product_is_right_after_torch_has_used_amx(instruction_set):
+    arguments = op_cases.linear(torch.bfloat16, "original", 13, 200, 70)
+    ops.linear(**arguments)
+    before = arguments["out"].clone()
+    F.linear(*torch.ones(2, 40, 256, dtype=torch.bfloat16))
+    ops.linear(**arguments)
+    assert torch.equal(arguments["out"], before)
+
+
+@pytest.mark.parametrize("kind", op_cases.QUANTIZED)
 def test_the_largest_codes_and_inputs_do_not_overflow(kind, instruction_set):
     matrix = op_cases.QUANTIZED[kind](torch.randn(3, 2048))
     top = {"float8": 126, "float4": 7}.get(matrix.format.name, 2**matrix.format.bits - 1)
@@ -165,7 +184,7 @@ def test_every_half_precision_value_converts_as_in_torch(dtype, instruction_set)
     out = torch.empty(len(x), len(weight), dtype=dtype)
     ops.linear(out, x, None, *pack(weight))
     products = x.float() * weight.float().T
-    if instruction_set == "avx512_amd" and dtype == torch.bfloat16:  # It takes subnormals as zero.
+    if instruction_set in ("avx512_amd", "amx") and dtype == torch.bfloat16:  # Subnormals are zero.
         products[(x.abs() < 2**-126) | (products.abs() < 2**-126)] = 0
     expected = products.to(dtype)
     torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)

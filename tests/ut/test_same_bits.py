@@ -33,6 +33,16 @@ def test_linear_row_does_not_depend_on_the_other_rows_or_the_threads(dtype, weig
         assert torch.equal(part["out"], whole["out"][rows])
 
 
+@pytest.mark.parametrize("weight_format", op_cases.FORMATS)
+def test_linear_row_is_the_same_in_a_long_prompt_of_wide_rows(dtype, weight_format):
+    whole = op_cases.linear(dtype, weight_format, 530, 2100, 70)
+    ops.linear(**whole)
+    for rows in slice(0, 1), slice(174, 179), slice(529, 530):
+        part = whole | {"x": whole["x"][rows], "out": torch.empty_like(whole["out"][rows])}
+        ops.linear(**part)
+        assert torch.equal(part["out"], whole["out"][rows])
+
+
 @pytest.mark.parametrize("window", [0, 40])
 @pytest.mark.parametrize("kv_heads", [6, 2])
 def test_attention_row_is_the_same_in_prefill_decode_and_verification(dtype, kv_heads, window):

@@ -10,7 +10,7 @@ import torch
 from ... import envs
 
 # In the order of `volley_instruction_level`.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_amd")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_amd", "amx")
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
