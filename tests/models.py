@@ -1,11 +1,12 @@
 """Checkpoints for tests: the real ones by name, and tiny ones made on the spot."""
 
+import functools
 import os
 
 import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE, WordLevel
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -60,6 +61,14 @@ GLM = {
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,
 }
+
+
+@functools.cache
+def fetch(name):
+    """Downloads a model file by file. vLLM asks for a listing, which some mirrors do not give."""
+    AutoTokenizer.from_pretrained(name)
+    AutoModelForCausalLM.from_pretrained(name)
+    return name
 
 
 def make_tiny(folder, model_type="llama", noise=0.0, **config):

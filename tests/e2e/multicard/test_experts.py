@@ -8,7 +8,7 @@ from vllm.v1.metrics.reader import get_metrics_snapshot
 from tests.e2e import oracle, scripted
 from tests.e2e.engines import SMALL, defaults, greedy, tiny_prompts
 from tests.e2e.multicard.cluster import cluster
-from tests.models import DEEPSEEK, GRANITE, make_tiny
+from tests.models import DEEPSEEK, GRANITE, fetch, make_tiny
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -76,7 +76,7 @@ def test_a_dense_model_speculates_on_each_of_its_replicas(tmp_path):
 def test_granite_with_its_experts_on_two_ranks_equals_transformers():
     texts = "The capital of France is", "def fibonacci(n):"
     prompts = [AutoTokenizer.from_pretrained(GRANITE).encode(text) for text in texts]
-    with cluster(GRANITE, (2, 1, True), speculative_config=defaults(None, 2)) as run:
+    with cluster(fetch(GRANITE), (2, 1, True), speculative_config=defaults(None, 2)) as run:
         actual = run(*((prompt, greedy(8), rank) for rank, prompt in enumerate(prompts)))
     assert actual == [oracle.greedy_tokens(GRANITE, prompt, 8) for prompt in prompts]
     oracle.load.cache_clear()

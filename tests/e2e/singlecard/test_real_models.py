@@ -14,7 +14,7 @@ from tests.e2e.engines import (
     tokens_of,
     volley,
 )
-from tests.models import DISTILGPT2, GPT2, SMOLLM
+from tests.models import DISTILGPT2, GPT2, SMOLLM, fetch
 
 NEW_TOKENS = 40
 TEXT = (
@@ -31,7 +31,7 @@ TEXT = (
 
 @functools.cache
 def prompts_and_answers(model):
-    tokens = AutoTokenizer.from_pretrained(model).encode(TEXT)
+    tokens = AutoTokenizer.from_pretrained(fetch(model)).encode(TEXT)
     prompts = [tokens[start : start + length] for start, length in enumerate(PROMPT_LENGTHS)]
     assert tuple(map(len, prompts)) == PROMPT_LENGTHS
     return prompts, oracle.greedy_batch(model, prompts, NEW_TOKENS)
@@ -51,7 +51,7 @@ def test_greedy_output_equals_transformers_with_and_without_a_prefix_hit(model):
 @cpu_only
 def test_an_int8_drafter_misses_some_drafts_and_changes_no_token(model, drafter):
     prompts, answers = prompts_and_answers(model)
-    with engine(model, speculative_config=volley(drafter)) as llm:
+    with engine(model, speculative_config=volley(fetch(drafter))) as llm:
         assert llm.collective_rpc("head_formats") == [["original", "int8"]]
         assert tokens_of(generate(llm, prompts, greedy(NEW_TOKENS))) == answers
         assert 0.3 < acceptance(llm) < 1

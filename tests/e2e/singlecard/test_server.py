@@ -13,7 +13,7 @@ import pytest
 from tests.e2e.drafting import KINDS
 from tests.e2e.engines import cpu_only, tiny_engine, volley
 from tests.e2e.server import launched
-from tests.models import SMOLLM, make_tiny
+from tests.models import SMOLLM, fetch, make_tiny
 from tests.serving import VLLM, local_address, metric, wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Describe it."}]
@@ -28,7 +28,7 @@ def log(tmp_path_factory):
 def url(log):
     url, address = local_address()
     logged = ("bash", "-c", 'exec "$@" > >(tee "$0") 2>&1', log)
-    with launched(SMOLLM, volley(SMOLLM, 5), *address, prefix=logged) as process:
+    with launched(fetch(SMOLLM), volley(SMOLLM, 5), *address, prefix=logged) as process:
         wait_for(url, process)
         yield url
 

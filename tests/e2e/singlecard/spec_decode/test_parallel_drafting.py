@@ -19,7 +19,7 @@ from tests.e2e.engines import (
     tokens_of,
     volley,
 )
-from tests.models import SMOLLM
+from tests.models import SMOLLM, fetch
 
 REAL_PROMPTS = [
     task.format(subject)
@@ -90,7 +90,7 @@ def test_each_kind_is_mostly_accepted_under_the_defaults_while_k_changes(
 def test_parallel_drafting_acceptance(drafter, request):
     is_real = drafter == "shipped_drafter"
     if is_real:  # Its base model stands in for the target, which is too slow for a test.
-        target, num_drafts, tokenizer = SMOLLM, 4, AutoTokenizer.from_pretrained(SMOLLM)
+        target, num_drafts, tokenizer = fetch(SMOLLM), 4, AutoTokenizer.from_pretrained(SMOLLM)
         prompts = [tokenizer.encode(f"{it}\n\n") for it in REAL_PROMPTS]
     else:
         target, num_drafts = request.getfixturevalue("trained_target")[1], K
