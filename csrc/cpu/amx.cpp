@@ -26,12 +26,14 @@ VOLLEY_INLINE void move_sums(float* sums) {
 using Unpacked = Words[kTileVectors][kBlock / 2];
 using Inputs = BFloat16[kBlock];
 
-template <int V = 0>
-VOLLEY_INLINE void add_products(const Inputs* x, const Unpacked& weights) {
+// `meanwhile` is given each vector's number, and runs while AMX is busy with that.
+template <int V = 0, class Work>
+VOLLEY_INLINE void add_products(const Inputs* x, const Unpacked& weights, Work meanwhile) {
   if constexpr (V == 0) amx::move<kLoad, 4>(x, sizeof *x);
   amx::move<kLoad, 5 + V % 3>(weights[V], sizeof(Words));
   amx::multiply<BFloat16, V, 4, 5 + V % 3>();
-  if constexpr (V + 1 < kTileVectors) add_products<V + 1>(x, weights);
+  meanwhile(V);
+  if constexpr (V + 1 < kTileVectors) add_products<V + 1>(x, weights, meanwhile);
 }
 
 // The tiles of a block of rows are equally tall, so the last may have rows to spare.
@@ -93,33 +95,34 @@ struct Panel {
     for (int v = 0; v < kTileVectors; ++v) prefetch(uintptr_t(at(block, word) + v * kLanes));
   }
 
-  // Also prefetches the block that is `ahead` further on.
-  VOLLEY_INLINE void unpack(Unpacked& to, int64_t block, int ahead) const {
+  // Unpacks one vector of outputs, and prefetches as much of the block that is `ahead` further on.
+  VOLLEY_INLINE void unpack(Unpacked& to, int64_t block, int v, int ahead) const {
+    constexpr int kShare = kRounds * kSlots / kTileVectors;
+    VOLLEY_UNROLL
+    for (int i = 0; i < kShare; ++i) fetch(block + ahead, v * kShare + i);
     if constexpr (F == kOriginal) {
       const int stored = (layout.rounds - block * kRounds) * kSlots;
-      for (int pair = 0; pair < kBlock / 2; ++pair) {
-        fetch(block + ahead, pair);
-        for (int v = 0; v < kTileVectors; ++v)
-          to[v][pair] = pair < stored ? read<Words>(at(block, pair) + v * kLanes) : Words{};
-      }
+      VOLLEY_UNROLL
+      for (int pair = 0; pair < kBlock / 2; ++pair)
+        to[v][pair] = pair < stored ? read<Words>(at(block, pair) + v * kLanes) : Words{};
     } else {
-      const char* group = scales + uint32_t(block) / uint32_t(layer.group_blocks) * kPanel * (layer.has_zeros ? 4 : 2);
-      for (int v = 0; v < kTileVectors; ++v) {
-        prefetch(uintptr_t(group) + (kPrefetchBlocks * kTileVectors + v) * kCacheLine);
-        const Vec scale = scales_at(group, v, layer.has_zeros) * (1 + kCutShare);
-        const Vec zero = layer.has_zeros ? zeros_at<F>(group, v) : splat(F == kFloat8 ? 0 : kZero<F>);
-        const Vec offset = -(zero + kBase<F>) * scale;
-        VOLLEY_UNROLL
-        for (int word = 0; word < kWords<F>; ++word) {
-          prefetch(uintptr_t(at(block + ahead, word) + v * kLanes));
-          const Words codes = read<Words>(at(block, word) + v * kLanes);
-          VOLLEY_UNROLL
-          for (int pair = 0; pair < 2; ++pair)
-            to[v][2 * word + pair] = paired(fma(level<F>(codes, 2 * pair), scale, offset),
-                                            fma(level<F>(codes, 2 * pair + 1), scale, offset));
-        }
+      const int group_bytes = kPanel * (layer.has_zeros ? 4 : 2);
+      const char* group = scales + uint32_t(block) / uint32_t(layer.group_blocks) * group_bytes;
+      prefetch(uintptr_t(group) + kPrefetchBlocks * group_bytes + v * kCacheLine);
+      const Vec scale = scales_at(group, v, layer.has_zeros) * (1 + kCutShare);
+      const Vec zero = layer.has_zeros ? zeros_at<F>(group, v) : splat(F == kFloat8 ? 0 : kZero<F>);
+      const Vec offset = -(zero + kBase<F>) * scale;
+      VOLLEY_UNROLL
+      for (int pair = 0; pair < kBlock / 2; ++pair) {
+        const Words codes = read<Words>(at(block, pair / 2) + v * kLanes);
+        to[v][pair] = paired(fma(level<F>(codes, pair % 2 * 2), scale, offset),
+                             fma(level<F>(codes, pair % 2 * 2 + 1), scale, offset));
       }
     }
+  }
+
+  void unpack(Unpacked& to, int64_t block, int ahead) const {
+    for (int v = 0; v < kTileVectors; ++v) unpack(to, block, v, ahead);
   }
 };
 
@@ -138,10 +141,11 @@ void multiply(float* sums, const void* prepared, int height, int64_t inputs, con
   if (tiles == 1) {
     // A tile can be loaded only once the stores to it are done, so the unpacking runs a block ahead.
     move_sums<kLoad>(sums);
-    for (int64_t block = 0; block <= blocks; ++block) {
-      if (block < blocks) panel.unpack(unpacked[block % 2], block, kPrefetchBlocks);
-      if (block) add_products(x + (block - 1) * rows, unpacked[(block - 1) % 2]);
-    }
+    if (blocks) panel.unpack(unpacked[0], 0, kPrefetchBlocks);
+    for (int64_t block = 0; block < blocks; ++block)
+      add_products(x + block * rows, unpacked[block % 2], [&](int v) __attribute__((always_inline)) {
+        if (block + 1 < blocks) panel.unpack(unpacked[(block + 1) % 2], block + 1, v, kPrefetchBlocks);
+      });
     return move_sums<kStore>(sums);
   }
   // Every tile passes over the unpacked blocks, and prefetches a share of the next ones.
@@ -152,7 +156,7 @@ void multiply(float* sums, const void* prepared, int height, int64_t inputs, con
     for (int tile = 0; tile < tiles; ++tile) {
       move_sums<kLoad>(sums + tile * rows * kPanel);
       for (int i = 0; i < depth; ++i) {
-        add_products(x + ((first + i) * tiles + tile) * rows, unpacked[i]);
+        add_products(x + ((first + i) * tiles + tile) * rows, unpacked[i], [](int) {});
         for (int n = 0; n < share && fetched < depth * words; ++n) panel.fetch(first + depth, fetched++);
       }
       move_sums<kStore>(sums + tile * rows * kPanel);
