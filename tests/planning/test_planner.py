@@ -164,6 +164,18 @@ def test_catching_up_pauses_a_stream_for_at_most_three_steps(name, load):
         assert 1 < engine.longest_pause <= 3
 
 
+def test_the_first_catching_up_is_as_short_and_drafts_one_token():
+    for seed in range(3):
+        engine = Engine("cpu, sequential", seed)
+        engine.device = engine.device._replace(row=0.008, draft_row=0.001)
+        engine.planner.chooser.setup = engine.planner.chooser.setup._replace(trims=True)
+        plans, observe = [], engine.planner.observe
+        engine.planner.observe = lambda it, to=plans, then=observe: (to.append(it.plan), then(it))
+        engine.run(16, 30)
+        assert next(it for it in plans if it.num_drafts).num_drafts == 1
+        assert 1 < engine.longest_pause <= 3
+
+
 def test_prices_follow_the_devices_rows_and_passes():
     engine = Engine("cpu, sequential", 0)
     engine.run(1, 250)

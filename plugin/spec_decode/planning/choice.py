@@ -20,7 +20,7 @@ START_AT, STOP_AT = 1.02, 0.98
 SMALL_BATCH, SMALL_BATCH_ON_CPU = 64, 8
 # When drafting starts again, catching up takes at most so many steps' time in any one step. That
 # keeps tokens coming, and lets the first requests show whether the others should follow.
-CATCH_UP_STEPS = 1.8
+CATCH_UP_STEPS = 1.5
 # But it takes in at least so many tokens, since the backlog grows meanwhile.
 LEAST_CATCH_UP = 16
 # A drafter that can trim goes past this K only by its prices. Trying more blindly would be dear.
@@ -84,9 +84,12 @@ class Chooser:
         may_explore = batch.uses_drafts and not batch.num_joining
         prices = None
         if best != PLAIN:
+            is_cautious = may_explore and self.explorer.is_cautious(forecast)
             option = self.explorer.while_drafting(forecast, best) if may_explore else best
             lengths[drafting] = forecast.lengths(option)[: len(drafting)]
-            if self.setup.trims and option == best:
+            if is_cautious and option != PLAIN and missing[drafting].any():
+                self.explorer.charge(CATCH_UP_STEPS)  # It is a probe too, and none need follow it.
+            if self.setup.trims and option == best and not is_cautious:
                 prices, self.best_k = forecast.prices(best, self.ceiling), self.ceiling
                 lengths[lengths > 0] = self.best_k
         elif may_explore:
@@ -118,5 +121,7 @@ class Chooser:
 def _allowance(forecast: Forecast, missing: np.ndarray) -> float:
     if not missing.any():
         return math.inf
-    each, _ = forecast.prefill_seconds(missing.sum())
+    each, most = forecast.prefill_seconds(missing.sum())
+    # A CPU's drafter is near the slowest. An accelerator loses its graphs until all catch up.
+    each = each if forecast.setup.queues_work else max(each, most)
     return max(CATCH_UP_STEPS * forecast.seconds[PLAIN] / max(each, 1e-9), LEAST_CATCH_UP)

@@ -53,6 +53,10 @@ class Explorer:
         self.num_steps += 1
         self.credit += max(SHARE, 1 / (FIRST_STEPS + self.num_steps))
 
+    def is_cautious(self, forecast: Forecast) -> bool:
+        is_untried = self.steps_run[forecast.num_reqs.bit_length()].sum() < CAUTIOUS_STEPS
+        return is_untried and not forecast.setup.queues_work
+
     def while_drafting(self, forecast: Forecast, best: Option) -> Option:
         """Returns the option to run in place of `best`, which is mostly `best` itself."""
         option = best
@@ -68,13 +72,12 @@ class Explorer:
             if option == PLAIN:
                 self.plain_steps_left = PLAIN_STEPS
             else:
-                self._charge(forecast.steps_lost(option, best))
+                self.charge(forecast.steps_lost(option, best))
         if self.plain_steps_left:
             self.plain_steps_left -= 1
-            self._charge(forecast.steps_lost(PLAIN, best))
+            self.charge(forecast.steps_lost(PLAIN, best))
             return PLAIN
-        is_untried = self.steps_run[forecast.num_reqs.bit_length()].sum() < CAUTIOUS_STEPS
-        if is_untried and not forecast.setup.queues_work:
+        if self.is_cautious(forecast):
             option = option[0], 1
         self._count(forecast, option)
         return option
@@ -112,7 +115,7 @@ class Explorer:
             wanted = owed or LEAST_SAMPLES * bool(missing[chosen].any())
             self.samples_owed = max(wanted - len(chosen), 0)
             lengths[chosen] = forecast.widths[option[1]]
-            self._charge(forecast.steps_lost_on(lengths, bool(missing.any())), pauses[chosen].sum())
+            self.charge(forecast.steps_lost_on(lengths, bool(missing.any())), pauses[chosen].sum())
         return lengths
 
     def _time_a_new_load(self, forecast: Forecast) -> None:
@@ -132,7 +135,7 @@ class Explorer:
         steps = self.steps_run[forecast.num_reqs.bit_length()]
         steps[int(forecast.is_ragged[option]), option[1]] += 1
 
-    def _charge(self, steps_lost: float, pause: float = 0.0) -> None:
+    def charge(self, steps_lost: float, pause: float = 0.0) -> None:
         charge = min(max(steps_lost, LEAST_CHARGE), MOST_CHARGE) + pause
         # Credit that was saved for a long catch-up must not pay for a run of other moves.
         self.credit = min(self.credit - charge, 0)
