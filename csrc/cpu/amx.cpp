@@ -95,11 +95,11 @@ struct Panel {
     for (int v = 0; v < kTileVectors; ++v) prefetch(uintptr_t(at(block, word) + v * kLanes));
   }
 
-  // Unpacks one vector of outputs, and prefetches as much of the block that is `ahead` further on.
-  VOLLEY_INLINE void unpack(Unpacked& to, int64_t block, int v, int ahead) const {
+  // Unpacks one vector of outputs, and prefetches as much of a later block.
+  VOLLEY_INLINE void unpack(Unpacked& to, int64_t block, int v) const {
     constexpr int kShare = kRounds * kSlots / kTileVectors;
     VOLLEY_UNROLL
-    for (int i = 0; i < kShare; ++i) fetch(block + ahead, v * kShare + i);
+    for (int i = 0; i < kShare; ++i) fetch(block + kPrefetchBlocks, v * kShare + i);
     if constexpr (F == kOriginal) {
       const int stored = (layout.rounds - block * kRounds) * kSlots;
       VOLLEY_UNROLL
@@ -120,10 +120,6 @@ struct Panel {
       }
     }
   }
-
-  void unpack(Unpacked& to, int64_t block, int ahead) const {
-    for (int v = 0; v < kTileVectors; ++v) unpack(to, block, v, ahead);
-  }
 };
 
 template <Format F>
@@ -138,27 +134,26 @@ void multiply(float* sums, const void* prepared, int height, int64_t inputs, con
   const int rows = tile_height(height), tiles = ceil_div(height, rows);
   const Inputs* x = static_cast<const Inputs*>(prepared);
   Unpacked unpacked[kDepth];
-  if (tiles == 1) {
-    // A tile can be loaded only once the stores to it are done, so the unpacking runs a block ahead.
+  // A single tile needs no block again, so two places take turns and stay in L1.
+  const int64_t depth = tiles == 1 ? blocks : kDepth, mask = tiles == 1 ? 1 : kDepth - 1;
+  for (int64_t first = 0; first < blocks; first += depth) {
+    const int64_t end = least(first + depth, blocks);
+    // The first tile unpacks. It runs a block ahead, since a load of a tile waits for the stores to it.
     move_sums<kLoad>(sums);
-    if (blocks) panel.unpack(unpacked[0], 0, kPrefetchBlocks);
-    for (int64_t block = 0; block < blocks; ++block)
-      add_products(x + block * rows, unpacked[block % 2], [&](int v) __attribute__((always_inline)) {
-        if (block + 1 < blocks) panel.unpack(unpacked[(block + 1) % 2], block + 1, v, kPrefetchBlocks);
+    for (int v = 0; v < kTileVectors; ++v) panel.unpack(unpacked[0], first, v);
+    for (int64_t block = first; block < end; ++block)
+      add_products(x + block * tiles * rows, unpacked[block & mask], [&](int v) __attribute__((always_inline)) {
+        if (block + 1 < end) panel.unpack(unpacked[(block + 1) & mask], block + 1, v);
       });
-    return move_sums<kStore>(sums);
-  }
-  // Every tile passes over the unpacked blocks, and prefetches a share of the next ones.
-  for (int64_t first = 0; first < blocks; first += kDepth) {
-    const int depth = least(kDepth, blocks - first), words = kRounds * kSlots, share = ceil_div(words, tiles);
-    int fetched = 0;
-    for (int i = 0; i < depth; ++i) panel.unpack(unpacked[i], first + i, 0);
-    for (int tile = 0; tile < tiles; ++tile) {
+    move_sums<kStore>(sums);
+    // The others share the fetching of the next blocks, so that memory stays busy.
+    for (int tile = 1, fetched = 0; tile < tiles; ++tile) {
       move_sums<kLoad>(sums + tile * rows * kPanel);
-      for (int i = 0; i < depth; ++i) {
-        add_products(x + ((first + i) * tiles + tile) * rows, unpacked[i], [](int) {});
-        for (int n = 0; n < share && fetched < depth * words; ++n) panel.fetch(first + depth, fetched++);
-      }
+      for (int64_t block = first; block < end; ++block)
+        add_products(x + (block * tiles + tile) * rows, unpacked[block & mask], [&](int v) __attribute__((always_inline)) {
+          if (v == 0 && fetched < kDepth * kRounds * kSlots)
+            for (int n = 0; n < kRounds * kSlots; n += tiles) panel.fetch(end + kPrefetchBlocks, fetched++);
+        });
       move_sums<kStore>(sums + tile * rows * kPanel);
     }
   }
