@@ -15,7 +15,7 @@ from vllm_volley.ops.cpu import library
 COMPILER = "aarch64-linux-gnu-g++"
 KERNEL_TESTS = ["ops", "same_bits", "decoder", "memcpy", "cpu_library"]
 # These are about torch.compile, this machine or x86, or need more memory than the two sides share.
-LEFT_OUT = ["compile", "best_instruction", "missing_kernels", "gibibytes", "avx"]
+LEFT_OUT = ["compile", "best_instruction", "missing_kernels", "gibibytes", "avx", "amx"]
 
 pytestmark = [
     pytest.mark.skipif(platform.machine() == "aarch64", reason="tests/ut runs them natively"),

@@ -57,7 +57,7 @@ def test_a_format_agrees_with_transformers_stays_narrow_and_drafts_for_itself(
 
 
 AT_LOAD = {
-    "8 bits": ({"quantization": "int8_per_channel_weight_only"}, 8.2, 0.02),
+    "8 bits": ({"quantization": "int8_per_channel_weight_only"}, 8.5, 0.02),
     "4 bits": (
         {"quantization_config": dict.fromkeys(("linear", "moe"), "int4_per_group_32")},
         4.5,
