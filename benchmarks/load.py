@@ -3,12 +3,15 @@
     python benchmarks/load.py PROMPTS.jsonl [--loads 1,4,16,32] [--max-tokens 64]
 
 Three engines answer the same batches, prompts included. They take turns step by step, and each
-counts only its own time, so a machine whose speed drifts slows them alike.
+counts only its own time, so a machine whose speed drifts slows them alike. A pause is a step
+in which the drafter catches up, over that engine's median step in the same batch.
 """
 
 import argparse
 import itertools
+import math
 import os
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -21,6 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_se
 from vllm import LLM, SamplingParams
 
 from vllm_volley import conversations
+from vllm_volley.spec_decode.planning.values import DraftPlan
 
 
 def with_random_weights(drafter: str, folder: str) -> str:
@@ -30,23 +34,42 @@ def with_random_weights(drafter: str, folder: str) -> str:
     return folder
 
 
+def longest_pause(steps: list[tuple[float, DraftPlan]]) -> float:
+    """Steps with a prompt are left out, since they pause a stream in plain decoding too."""
+    ordinary: list[float] = []
+    pauses = [0.0]
+    for seconds, plan in steps:
+        if plan.work and (work := plan.work[0]).num_rows == work.num_reqs + work.num_scored:
+            (pauses if plan.catch_up else ordinary).append(seconds)
+    return max(pauses) / statistics.median(ordinary or [math.inf])
+
+
 def answer(
     engines: dict[str, LLM], prompts: list[list[int]], max_tokens: int, seconds: dict[str, float]
-) -> None:
-    """Adds each engine's time to `seconds`. The one that has the fewest tokens steps next."""
+) -> float:
+    """Adds each engine's time to `seconds`, and returns the longest pause.
+
+    The one that has the fewest tokens steps next.
+    """
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
     cores = {name: llm.llm_engine for name, llm in engines.items()}
     texts: dict[str, dict[str, list[int]]] = {name: {} for name in engines}
+    steps: dict[str, list[tuple[float, DraftPlan]]] = {name: [] for name in engines}
     for core, (number, prompt) in itertools.product(cores.values(), enumerate(prompts)):
         core.add_request(str(number), {"prompt_token_ids": prompt}, params)
     while busy := [name for name, core in cores.items() if core.has_unfinished_requests()]:
         name = min(busy, key=lambda name: sum(map(len, texts[name].values())))
         started = time.perf_counter()
         results = cores[name].step()
-        seconds[name] += time.perf_counter() - started
+        took = time.perf_counter() - started
+        seconds[name] += took
+        if name != "plain":
+            planner = cores[name].engine_core.engine_core.scheduler.planner
+            steps[name].append((took, planner.last_observed))
         texts[name] |= {it.request_id: list(it.outputs[0].token_ids) for it in results}
     if differing := [name for name in engines if texts[name] != texts["plain"]]:
         raise SystemExit(f"The text differs from plain decoding's with: {', '.join(differing)}")
+    return max(map(longest_pause, steps.values()))
 
 
 def main() -> None:
@@ -64,7 +87,7 @@ def main() -> None:
             args.target,
             speculative_config=drafter and {"method": "volley", "model": drafter},
             max_model_len=2048,
-            kv_cache_memory_bytes=3 << 29,
+            kv_cache_memory_bytes=5 << 29,
             max_num_batched_tokens=256,  # Keeps the turns short.
             use_tqdm_on_load=False,
         )
@@ -76,13 +99,15 @@ def main() -> None:
     chats = map(conversations.question, conversations.read(args.prompts))
     prompts = itertools.cycle([conversations.tokenize(tokenizer, chat) for chat in chats])
     for load in map(int, args.loads.split(",")):
-        seconds = dict.fromkeys(engines, 0.0)
+        seconds, pause = dict.fromkeys(engines, 0.0), 0.0
         for _ in range(-(-args.at_least // load)):
-            answer(engines, list(itertools.islice(prompts, load)), args.max_tokens, seconds)
+            batch = list(itertools.islice(prompts, load))
+            pause = max(pause, answer(engines, batch, args.max_tokens, seconds))
             for llm in engines.values():
                 llm.reset_prefix_cache()
         gains = [f"{name} {seconds['plain'] / seconds[name]:.3f}x" for name in ("good", "random")]
-        print(f"{load:3} requests: plain {seconds['plain']:.0f} s, {', '.join(gains)}", flush=True)
+        figures = f"plain {seconds['plain']:.0f} s", *gains, f"longest pause {pause:.1f} steps"
+        print(f"{load:3} requests: {', '.join(figures)}", flush=True)
 
 
 if __name__ == "__main__":
