@@ -164,16 +164,28 @@ def test_catching_up_pauses_a_stream_for_at_most_three_steps(name, load):
         assert 1 < engine.longest_pause <= 3
 
 
-def test_the_first_catching_up_is_as_short_and_drafts_one_token():
+def trimming_engine(seed, row):
+    engine = Engine("cpu, sequential", seed)
+    engine.device = engine.device._replace(row=row, draft_row=0.001)
+    engine.planner.chooser.setup = engine.planner.chooser.setup._replace(trims=True)
+    return engine
+
+
+def test_the_first_catching_up_is_as_short():
     for seed in range(3):
-        engine = Engine("cpu, sequential", seed)
-        engine.device = engine.device._replace(row=0.008, draft_row=0.001)
-        engine.planner.chooser.setup = engine.planner.chooser.setup._replace(trims=True)
+        engine = trimming_engine(seed, row=0.008)
+        engine.run(16, 30)
+        assert 1 < engine.longest_pause <= 3
+
+
+def test_a_new_load_on_a_cpu_drafts_one_token_first_though_more_would_pay():
+    for seed in range(3):
+        engine = trimming_engine(seed, row=0.002)
         plans, observe = [], engine.planner.observe
         engine.planner.observe = lambda it, to=plans, then=observe: (to.append(it.plan), then(it))
         engine.run(16, 30)
-        assert next(it for it in plans if it.num_drafts).num_drafts == 1
-        assert 1 < engine.longest_pause <= 3
+        lengths = [it.num_drafts for it in plans if it.num_drafts]
+        assert lengths[0] == 1 < max(lengths)
 
 
 def test_prices_follow_the_devices_rows_and_passes():
