@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.planning.simulator import DEVICES, USELESS, Engine
@@ -95,6 +96,36 @@ def test_the_drafter_prefills_a_prompt_only_if_its_answer_can_repay_that(name):
     both = plan(planner, prompt("short", 8000, 2), prompt("long", 800), uses_drafts=False)
     assert (both.skips, both.skipped_prompts) == (False, {"short"})
     assert plan(planner, prompt("alone", 8000, 2), uses_drafts=False).skips
+
+
+def lengths_when_behind(planner, requests, missing, is_drafting):
+    """With more of a prompt to come, so that nothing is explored."""
+    planner.chooser.best_k = int(is_drafting)
+    batch = Batch(requests, 4, uses_drafts=False)
+    return planner.chooser.choose(batch, requests, np.array(missing)).lengths.tolist()
+
+
+def test_tokens_that_come_while_the_drafter_catches_up_do_not_repay_it():
+    planner = warmed_up("cpu, sequential")
+
+    def least_to_repay(num_generated):
+        for left in range(1, 250):
+            request = decoding("a", num_generated=num_generated, max_tokens=num_generated + left)
+            if lengths_when_behind(planner, [request], [800], True) != [0]:
+                return left
+        return None
+
+    assert least_to_repay(1) > least_to_repay(0) + 2
+
+
+@pytest.mark.parametrize(
+    ("name", "starts"), [("cpu, sequential", False), ("gpu, sequential", True)]
+)
+def test_a_cpu_starts_drafting_only_if_that_pays_for_the_whole_batch(name, starts):
+    planner, requests = warmed_up(name, 2), [decoding("near"), decoding("far")]
+    for is_drafting in (True, False):
+        near, far = lengths_when_behind(planner, requests, [20, 10**6], is_drafting)
+        assert (near > 0, far) == (is_drafting or starts, 0)
 
 
 def test_a_slow_prompt_is_not_all_blamed_on_the_drafter():

@@ -114,8 +114,15 @@ class Chooser:
         # To start again, they must repay it even if the forecast is too hopeful.
         speed = forecast.speeds[best] * (1 if self.best_k else STOP_AT / START_AT)
         saved_a_token = max(1 / forecast.speeds[PLAIN] - 1 / speed, 0)
-        savings = saved_a_token * np.array([self.tokens_left(request) for request in requests])
-        return np.flatnonzero(missing * min(forecast.prefill_seconds(missing.sum())) <= savings)
+        # A request that is past its prompt decodes plainly for as long as it takes to catch up.
+        backlogs = missing * np.array([request.num_generated > 0 for request in requests])
+        waits = backlogs // _allowance(forecast, missing)
+        left = np.array([self.tokens_left(request) for request in requests]) - waits
+        savings = saved_a_token * np.maximum(left, 0)
+        profits = savings - missing * min(forecast.prefill_seconds(missing.sum()))
+        # On a CPU, drafts for some slow the rest, so a start must pay for the batch as a whole.
+        may_draft = self.best_k or self.setup.queues_work or profits.sum() >= 0
+        return np.flatnonzero((profits >= 0) & bool(may_draft))
 
 
 def _allowance(forecast: Forecast, missing: np.ndarray) -> float:
