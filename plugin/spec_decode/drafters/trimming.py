@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ..step import DraftContext
     from .passes import Passes
 
-# A pass of up to so many rows is bound by memory, so it has room for long shots.
+# A pass of up to so many rows is mostly bound by memory, so it has room for long shots.
 FREE_ROWS = 5
 
 
@@ -148,7 +148,9 @@ class Trimmer:
         text = np.append(draft.text[-repeats.WINDOW :], np.array(draft.made, draft.text.dtype))
         following, length = repeats.latest_on_host(text)
         likely = length if length >= repeats.LIKELY else 0
-        return following[: min(max(likely, free_rows), draft.room - 1)].tolist()
+        # A match of one token is seldom followed by more than one right guess.
+        long_shots = min(free_rows, 2 * length - 1)
+        return following[: min(max(likely, long_shots), draft.room - 1)].tolist()
 
     def _sample(
         self, hidden: Tensor, drafts: list[Draft], guesses: list[list[int]]
