@@ -49,7 +49,7 @@ void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
   const Product product = product_for(x, layer);
   const int64_t panels = ceil_div(layer.outputs, kPanel), blocks = ceil_div(x.count, product.block_rows);
   const int64_t threads = omp_get_max_threads();
-  const int64_t spans = least(2 * panels, std::max(4 * threads, product.weight_bytes / kSpanBytes));
+  const int64_t spans = least(2 * panels, std::max(2 * threads, product.weight_bytes / kSpanBytes));
   // Spans get shorter and shorter, so that the threads end together.
   const auto start = [=](int64_t span) {
     return panels - panels * (spans - span) * (spans - span) / (spans * spans);
