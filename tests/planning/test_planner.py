@@ -119,13 +119,22 @@ def test_tokens_that_come_while_the_drafter_catches_up_do_not_repay_it():
 
 
 @pytest.mark.parametrize(
-    ("name", "starts"), [("cpu, sequential", False), ("gpu, sequential", True)]
+    ("name", "load", "far_has_left", "others_draft"),
+    [
+        ("cpu, sequential", 2, 500, True),
+        ("cpu, sequential", 4, 500, False),
+        ("cpu, sequential", 4, 3, True),
+        ("gpu, sequential", 160, 500, True),
+    ],
 )
-def test_a_cpu_starts_drafting_only_if_that_pays_for_the_whole_batch(name, starts):
-    planner, requests = warmed_up(name, 2), [decoding("near"), decoding("far")]
-    for is_drafting in (True, False):
-        near, far = lengths_when_behind(planner, requests, [20, 10**6], is_drafting)
-        assert (near > 0, far) == (is_drafting or starts, 0)
+def test_a_cpu_leaves_a_request_behind_only_for_a_clear_gain(
+    name, load, far_has_left, others_draft
+):
+    planner = warmed_up(name, load)
+    far = decoding("far", num_generated=1, max_tokens=1 + far_has_left)
+    requests = [*(decoding(str(it)) for it in range(1, load)), far]
+    *others, last = lengths_when_behind(planner, requests, [0] * (load - 1) + [10**6], True)
+    assert (any(others), last) == (others_draft, 0)
 
 
 def test_a_slow_prompt_is_not_all_blamed_on_the_drafter():

@@ -15,6 +15,9 @@ from .values import Batch, Prices, Request, Setup
 # The speeds, over plain decoding's, at which drafting starts and stops. A forecast is off by a few
 # percent, and each stop leaves the drafter a backlog, so near a tie nothing changes.
 START_AT, STOP_AT = 1.02, 0.98
+# On a CPU, drafts for some requests slow the rest, which then also end alone, in dearer steps.
+# So leaving out a request that would outlast the others takes this speed.
+LEAVE_BEHIND_AT = 1.25
 # Until costs are known, a batch of up to this size gets the shortest K, and a larger one none.
 # A device that does not queue its work is a CPU, which far fewer rows keep busy.
 SMALL_BATCH, SMALL_BATCH_ON_CPU = 64, 8
@@ -76,7 +79,8 @@ class Chooser:
                 best = PLAIN
             elif len(drafting) < len(requests):
                 forecast = self._forecast(batch, [requests[it] for it in drafting], num_unable)
-                best = self._best(forecast)
+                is_behind = not self.setup.queues_work and self._outlast(requests, drafting)
+                best = self._best(forecast, LEAVE_BEHIND_AT if is_behind else 0)
         self.best_k = self.setup.widths[best[1]]
         self.gain = float(forecast.speeds[best] / forecast.speeds[PLAIN])
 
@@ -102,10 +106,15 @@ class Chooser:
         num_reqs = len(batch.requests) + batch.num_joining
         return Forecast(self.setup, self.costs, num_reqs, num_unable, context, chances)
 
-    def _best(self, forecast: Forecast) -> Option:
+    def _best(self, forecast: Forecast, least_gain: float = 0) -> Option:
         best = forecast.fastest(forecast.drafts)
-        bar = forecast.speeds[PLAIN] * (STOP_AT if self.best_k else START_AT)
+        bar = forecast.speeds[PLAIN] * max(STOP_AT if self.best_k else START_AT, least_gain)
         return best if forecast.speeds[best] > bar else PLAIN
+
+    def _outlast(self, requests: Sequence[Request], drafting: np.ndarray) -> bool:
+        """Whether any of the others would outlast `drafting`, at two tokens a step for those."""
+        left = np.array([self.tokens_left(request) for request in requests])
+        return np.delete(left, drafting).max() > left[drafting].max() / 2
 
     def _repaying_prefill(
         self, forecast: Forecast, best: Option, requests: Sequence[Request], missing: np.ndarray
@@ -119,10 +128,7 @@ class Chooser:
         waits = backlogs // _allowance(forecast, missing)
         left = np.array([self.tokens_left(request) for request in requests]) - waits
         savings = saved_a_token * np.maximum(left, 0)
-        profits = savings - missing * min(forecast.prefill_seconds(missing.sum()))
-        # On a CPU, drafts for some slow the rest, so a start must pay for the batch as a whole.
-        may_draft = self.best_k or self.setup.queues_work or profits.sum() >= 0
-        return np.flatnonzero((profits >= 0) & bool(may_draft))
+        return np.flatnonzero(missing * min(forecast.prefill_seconds(missing.sum())) <= savings)
 
 
 def _allowance(forecast: Forecast, missing: np.ndarray) -> float:
