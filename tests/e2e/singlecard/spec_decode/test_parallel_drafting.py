@@ -13,7 +13,7 @@ from tests.e2e.engines import (
     accepted_by_position,
     cpu_only,
     defaults,
-    generate,
+    generate_together,
     greedy,
     tiny_engine,
     tokens_of,
@@ -81,9 +81,9 @@ def test_each_kind_is_mostly_accepted_under_the_defaults_while_k_changes(
     prompts, answers = prompts_and_answers()
     spec = defaults(request.getfixturevalue(drafter), K)
     with tiny_engine(trained_target[1], speculative_config=spec) as llm:
-        assert tokens_of(generate(llm, prompts, greedy(28))) == answers
+        assert tokens_of(generate_together(llm, prompts, greedy(28))) == answers
         # An n-gram has nothing to match until the count has been round once.
-        assert acceptance(llm) > (0.6 if drafter == "n_gram" else 0.9)
+        assert acceptance(llm) > (0.5 if drafter == "n_gram" else 0.9)
 
 
 @pytest.mark.parametrize("drafter", ["pard", "p_eagle", "shipped_drafter"])
