@@ -133,8 +133,10 @@ def test_a_cpu_leaves_a_request_behind_only_for_a_clear_gain(
     planner = warmed_up(name, load)
     far = decoding("far", num_generated=1, max_tokens=1 + far_has_left)
     requests = [*(decoding(str(it)) for it in range(1, load)), far]
-    *others, last = lengths_when_behind(planner, requests, [0] * (load - 1) + [10**6], True)
-    assert (any(others), last) == (others_draft, 0)
+    missing = [0] * (load - 1) + [10**6]
+    for is_drafting in (True, False):
+        *others, last = lengths_when_behind(planner, requests, missing, is_drafting)
+        assert (any(others), last) == (others_draft, 0)
 
 
 def test_a_slow_prompt_is_not_all_blamed_on_the_drafter():

@@ -74,12 +74,13 @@ class Chooser:
         everyone = forecast = self._forecast(batch, requests, num_unable)
         best, drafting = self._best(forecast), np.arange(len(requests))
         if best != PLAIN and missing.any():
-            drafting = self._repaying_prefill(forecast, best, requests, missing)
+            left = np.array([self.tokens_left(request) for request in requests])
+            drafting = self._repaying_prefill(forecast, best, requests, missing, left)
             if not len(drafting):
                 best = PLAIN
             elif len(drafting) < len(requests):
                 forecast = self._forecast(batch, [requests[it] for it in drafting], num_unable)
-                is_behind = not self.setup.queues_work and self._outlast(requests, drafting)
+                is_behind = not self.setup.queues_work and _others_outlast(drafting, left)
                 best = self._best(forecast, LEAVE_BEHIND_AT if is_behind else 0)
         self.best_k = self.setup.widths[best[1]]
         self.gain = float(forecast.speeds[best] / forecast.speeds[PLAIN])
@@ -111,13 +112,13 @@ class Chooser:
         bar = forecast.speeds[PLAIN] * max(STOP_AT if self.best_k else START_AT, least_gain)
         return best if forecast.speeds[best] > bar else PLAIN
 
-    def _outlast(self, requests: Sequence[Request], drafting: np.ndarray) -> bool:
-        """Whether any of the others would outlast `drafting`, at two tokens a step for those."""
-        left = np.array([self.tokens_left(request) for request in requests])
-        return np.delete(left, drafting).max() > left[drafting].max() / 2
-
     def _repaying_prefill(
-        self, forecast: Forecast, best: Option, requests: Sequence[Request], missing: np.ndarray
+        self,
+        forecast: Forecast,
+        best: Option,
+        requests: Sequence[Request],
+        missing: np.ndarray,
+        left: np.ndarray,
     ) -> np.ndarray:
         """The indices of the requests whose drafts should repay their prefill before they end."""
         # To start again, they must repay it even if the forecast is too hopeful.
@@ -126,9 +127,13 @@ class Chooser:
         # A request that is past its prompt decodes plainly for as long as it takes to catch up.
         backlogs = missing * np.array([request.num_generated > 0 for request in requests])
         waits = backlogs // _allowance(forecast, missing)
-        left = np.array([self.tokens_left(request) for request in requests]) - waits
-        savings = saved_a_token * np.maximum(left, 0)
+        savings = saved_a_token * np.maximum(left - waits, 0)
         return np.flatnonzero(missing * min(forecast.prefill_seconds(missing.sum())) <= savings)
+
+
+def _others_outlast(drafting: np.ndarray, left: np.ndarray) -> bool:
+    """Whether another request would end after all of `drafting`, at two tokens a step for those."""
+    return np.delete(left, drafting).max() > left[drafting].max() / 2
 
 
 def _allowance(forecast: Forecast, missing: np.ndarray) -> float:
