@@ -5,8 +5,11 @@ only a compiler, and a wheel works with whichever torch the user's vLLM brought.
 """
 
 import copy
+import hashlib
+import os
 import platform
 import runpy
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -58,6 +61,36 @@ class BuildKernels(build_ext):
             self.run_command("install_data")
 
     def build_extension(self, extension: Extension) -> None:
+        """Where VOLLEY_BUILD_CACHE names a folder, the same sources are compiled only once."""
+        if not (cache := os.environ.get("VOLLEY_BUILD_CACHE")):
+            return self.compile(extension)
+        library = Path(self.get_ext_fullpath(extension.name))
+        cached = Path(cache, f"{extension.name}-{self.fingerprint(extension)}.so")
+        if not cached.exists():
+            library.unlink(missing_ok=True)
+            self.compile(extension)
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(shutil.copy(library, f"{cached}.{os.getpid()}"), cached)
+        library.parent.mkdir(parents=True, exist_ok=True)
+        library.unlink(missing_ok=True)  # A running engine may have it mapped.
+        shutil.copy(cached, library)
+
+    def fingerprint(self, extension: Extension) -> str:
+        device = extension.name.split(".")[-2]
+        builder = BUILDERS.get(device)
+        compiler = builder["find_compiler"]() if builder else os.environ.get("CXX", "c++")
+        program = shutil.which(compiler.split()[0])
+        flags = extension.extra_compile_args, os.environ.get("CXXFLAGS"), os.environ.get("CFLAGS")
+        digest = hashlib.sha256(
+            repr((compiler, program and os.stat(program).st_mtime, flags)).encode()
+        )
+        for file in sorted(
+            it for name in (device, "shared") for it in Path("csrc", name).glob("*.*")
+        ):
+            digest.update(file.name.encode() + file.read_bytes())
+        return digest.hexdigest()[:16]
+
+    def compile(self, extension: Extension) -> None:
         if not (builder := BUILDERS.get(extension.name.split(".")[-2])):
             own = copy.copy(self)  # The builds share the names of their object files.
             own.build_temp = str(Path(self.build_temp, extension.name))

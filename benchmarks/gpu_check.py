@@ -1,9 +1,9 @@
-"""All that only a GPU can show, in eight minutes, with no network and no real weights.
+"""All that only a GPU can show, with no network and no real weights.
 
-    make gpu-check
+    make gpu-check [PARTS=same_text,sequential]
 
-It checks the kernels, then an engine with each kind of drafter, and then races Volley against vLLM.
-Each line goes to the results file as soon as it is known. It exits with 1 unless all is well.
+The most valuable parts come first, and each stops within eight minutes. Each line goes to the
+results file as soon as it is known. It exits with 1 unless all is well.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,18 @@ import gpu_engines as engines
 ROOT = Path(__file__).resolve().parents[1]
 KINDS = "sequential,pard,pard2,p_eagle,mlp,n_gram,suffix"
 KINDS += ",eagle,eagle3,mtp,mtp_modules,dflash,dflash2,dspark"
-# Each pair starts together, and then takes turns. Four would not fit in a GPU's memory.
-PAIRS = ("plain", "parallel"), ("draft_model", "sequential")
+# Each race's peer and Volley's engine. They start together and then take turns; a third would not
+# fit in a GPU's memory. Then the most that each of Volley's times may be of the peer's.
+RACES = {
+    "sequential": ("draft_model", "sequential", {"step": 1, "start-up": 1.5}),
+    "eagle3": ("vllm_eagle3", "eagle3", {"step": 1.03}),
+    "parallel": ("draft_model", "parallel", {"draft": 0.25}),
+    "plain": ("plain", "parallel", {"token": 1 / 0.97, "start-up": 1.5}),
+}
+PARTS = ("same_text", *RACES, "drafters", "kernels")
 ROUNDS = 3
+# More than the rounding of bfloat16 can move a log-probability, on the same text.
+ROUNDING = 0.25
 
 
 class Check:
@@ -36,7 +46,16 @@ class Check:
         self.problems: list[str] = []
         self.figures: dict[str, float] = {}
         args.results.parent.mkdir(parents=True, exist_ok=True)
-        args.results.write_text("")
+
+    def run(self, part: str) -> None:
+        self.started, self.figures = time.monotonic(), {}
+        self.say(f"Part: {part}")
+        try:
+            self.attempt(part, partial(self.race, part) if part in RACES else getattr(self, part))
+        finally:
+            stop_processes()
+        if part in RACES:
+            self.compare(*RACES[part])
 
     @property
     def seconds_left(self) -> float:
@@ -67,8 +86,36 @@ class Check:
     def wait(self, future: Future[Any]) -> Any:
         return future.result(self.seconds_left)
 
+    def same_text(self) -> None:
+        """Seeded answers with and without speculation, on a model that drafts for itself."""
+        self.wait(self.process().submit(engines.save_speaker, self.folder, self.sizes))
+        # An invariant engine has a fixed K. The CPU refuses the variable, and is invariant without.
+        cases: list[tuple[bool, tuple[int, ...]]] = [(False, (1, 4, engines.NUM_DRAFTS))]
+        cases += [(True, (k,)) for k in (2, engines.NUM_DRAFTS) if self.sizes.on_gpu]
+        runs = {
+            case: self.process().submit(engines.sample, self.folder, *case)
+            for case in dict.fromkeys([*((is_invariant, ()) for is_invariant, _ in cases), *cases])
+        }
+        for is_invariant, lengths in cases:
+            plain, control = self.wait(runs[is_invariant, ()])
+            rows = {"plain decoding in other batches": control}
+            rows |= zip(
+                (f"K = {k}" for k in lengths), self.wait(runs[is_invariant, lengths]), strict=True
+            )
+            for name, answers in rows.items():
+                num_same, error = engines.agreement(plain, answers)
+                must_equal = is_invariant or not self.sizes.on_gpu
+                is_wrong = (num_same, error) != (len(plain), 0) if must_equal else error > ROUNDING
+                self.say(
+                    f"{name}{', batch-invariant' * is_invariant}: {num_same} of {len(plain)} "
+                    f"answers are the same, and log-probabilities differ by up to {error:.4f}",
+                    is_problem=is_wrong,
+                )
+
     def kernels(self) -> None:
-        command = ["timeout", f"{self.seconds_left / 3:.0f}", sys.executable, "-u"]
+        if self.args.small:
+            return self.say("kernels: skipped, since they need a GPU")
+        command = ["timeout", f"{max(self.seconds_left, 1):.0f}", sys.executable, "-u"]
         pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen([*command, ROOT / "benchmarks/gpu.py"], text=True, **pipes) as run:
             for line in run.stdout or ():
@@ -76,17 +123,12 @@ class Check:
         if run.returncode:
             self.say(f"kernels: gpu.py exited with {run.returncode}", is_problem=True)
 
-    def kernels_and_drafters(self) -> None:
+    def drafters(self) -> None:
         processes = {kind: self.process() for kind in self.args.kinds.split(",")}
-        # They train on the CPU while the kernels have the GPU.
         trained = {
             kind: process.submit(engines.train, kind, self.folder / kind)
             for kind, process in processes.items()
         }
-        if self.args.small:
-            self.say("kernels: skipped, since they need a GPU")
-        else:
-            self.attempt("kernels", self.kernels)
         runs = {
             kind: process.submit(engines.count, self.folder / kind, self.sizes)
             for kind, process in processes.items()
@@ -95,7 +137,7 @@ class Check:
             self.attempt(kind, lambda: self.judge(kind, trained[kind], run))  # noqa: B023
         stop_processes()
         # vLLM can size its own KV cache only with the GPU to itself.
-        kind = next(iter(processes))
+        kind = "pard" if "pard" in processes else next(iter(processes))  # It writes furthest ahead.
         run = self.process().submit(engines.count, self.folder / kind, self.sizes, alone=True)
         self.attempt(kind, lambda: self.judge(kind, trained[kind], run, ", sizing its own cache"))
 
@@ -109,10 +151,11 @@ class Check:
             is_problem=num_wrong > 0 or acceptance < least,
         )
 
-    def race(self, names: tuple[str, str]) -> None:
+    def race(self, part: str) -> None:
+        names = RACES[part][:2]
         processes = {name: self.process() for name in names}
         starts = {
-            name: process.submit(engines.start, name, self.folder / f"race-{name}", self.sizes)
+            name: process.submit(engines.start, name, self.folder / f"{part}-{name}", self.sizes)
             for name, process in processes.items()
         }
         for name, start in starts.items():
@@ -131,20 +174,18 @@ class Check:
                     self.figures[key := f"{name} {what} at {load}"] = seconds
                     self.say(f"{key}: {1e3 * seconds:.3f} ms")
 
-        if "plain" in names:  # First, while the planner knows only what it has chosen itself.
-            in_turns(engines.time_tokens, self.sizes.loads[-1])
+        if "token" in RACES[part][2]:
+            return in_turns(engines.time_tokens, self.sizes.loads[-1])
         for load in self.sizes.loads:
             in_turns(engines.time_steps, load)
 
-    def compare(self) -> None:
-        """Each target is the most that one time may be of another."""
-        loads = self.sizes.loads
-        targets = [(f"{it} start-up", "plain start-up", 1.5) for it in ("parallel", "sequential")]
-        targets.append((f"parallel token at {loads[-1]}", f"plain token at {loads[-1]}", 1 / 0.97))
-        for load in loads:
-            targets.append((f"parallel draft at {load}", f"draft_model draft at {load}", 0.25))
-            targets.append((f"sequential step at {load}", f"draft_model step at {load}", 1))
-        for ours, peer, most in targets:
+    def compare(self, peer_name: str, name: str, targets: dict[str, float]) -> None:
+        loads = {"start-up": [""], "token": [f" at {self.sizes.loads[-1]}"]}
+        for ours, peer, most in (
+            (f"{name} {what}{load}", f"{peer_name} {what}{load}", most)
+            for what, most in targets.items()
+            for load in loads.get(what, [f" at {it}" for it in self.sizes.loads])
+        ):
             if not {ours, peer} <= self.figures.keys():
                 self.say(f"{ours} / {peer}: not measured", is_problem=True)
                 continue
@@ -164,10 +205,13 @@ def stop_processes() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--results", type=Path, default=ROOT / "build/gpu-check.txt")
-    parser.add_argument("--seconds", type=float, default=470, help="when to stop")
+    parser.add_argument("--parts", default=",".join(PARTS), help="default: %(default)s")
+    parser.add_argument("--seconds", type=float, default=470, help="when to stop each part")
     parser.add_argument("--kinds", default=KINDS, help="the drafters to check")
     parser.add_argument("--small", action="store_true", help="try the script itself on the CPU")
     args = parser.parse_args()
+    if unknown := set(parts := args.parts.split(",")) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}. The parts are: {', '.join(PARTS)}")
 
     sys.path.insert(0, str(ROOT))
     os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
@@ -183,14 +227,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         check = Check(args, Path(folder))
-        try:
-            check.kernels_and_drafters()
-            for pair in PAIRS:
-                stop_processes()
-                check.attempt(" against ".join(pair), lambda: check.race(pair))  # noqa: B023
-        finally:
-            stop_processes()
-    check.compare()
+        for part in parts:
+            check.run(part)
     check.say(f"{len(check.problems)} problems. The results are in {args.results}.")
     raise SystemExit(bool(check.problems))
 

@@ -35,12 +35,12 @@ REAL = Sizes(
     _qwen3(4096, 12288, 36, 32),
     _qwen3(1024, 3072, 28, 16, tie_word_embeddings=True),
     kv_cache_bytes=8 << 30,
-    loads=(1, 16, 128),
+    loads=(1, 16, 48, 128),  # At K = 8, the last has more rows than any graph.
     num_steps=20,
     on_gpu=True,
 )
 SMALL = Sizes(
-    _qwen3(64, 128, 2, 8, head_dim=16, vocab_size=512),
+    _qwen3(64, 128, 8, 8, head_dim=16, vocab_size=512),
     _qwen3(32, 64, 1, 8, head_dim=16, vocab_size=512),
     kv_cache_bytes=1 << 26,
     loads=(1, 4),
@@ -53,6 +53,80 @@ def _steering(folder: Path) -> Any:
     from tests.e2e import scripted
 
     return scripted.use(SimpleNamespace(setattr=setattr), folder)
+
+
+# A request's tokens, and the log-probability of each.
+Answer = tuple[list[int], list[float]]
+
+
+def save_speaker(folder: Path, sizes: Sizes) -> None:
+    """Random weights give a flat distribution, so its samples show the smallest differences."""
+    from tests.models import make_tiny
+
+    shape = {key: it for key, it in sizes.drafter.items() if key not in ("architectures", "dtype")}
+    small = {"num_hidden_layers": 2, "vocab_size": 512, "initializer_range": 0.03}
+    make_tiny(folder / "speaker", **shape | small)
+
+
+def sample(folder: Path, is_invariant: bool, lengths: tuple[int, ...]) -> list[list[Answer]]:
+    """The answers at each K. With none, plain decoding's in one batch and in batches of 3."""
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(is_invariant))
+    from vllm import LLM, SamplingParams
+
+    from tests.e2e import engines
+
+    (own_folder := folder / f"{is_invariant}-{lengths}").mkdir()
+    model, steer = str(folder / "speaker"), _steering(own_folder)
+    spec = {"method": "volley", "model": model, "num_speculative_tokens": max(lengths, default=0)}
+    llm = LLM(
+        model,
+        speculative_config=spec if lengths else None,
+        skip_tokenizer_init=True,
+        dtype="bfloat16",
+        enable_prefix_caching=False,
+        max_num_seqs=12,
+        max_num_batched_tokens=256,
+        gpu_memory_utilization=0.05,
+        kv_cache_memory_bytes=1 << 27,
+        disable_log_stats=False,
+    )
+    prompts = engines.tiny_prompts(range(1, 120, 10))
+    params = [SamplingParams(seed=seed, max_tokens=48, logprobs=0) for seed in range(len(prompts))]
+
+    def answers(size: int) -> list[Answer]:
+        batches = (slice(start, start + size) for start in range(0, len(prompts), size))
+        results = (
+            it for part in batches for it in engines.generate(llm, prompts[part], params[part])
+        )
+        return [
+            (
+                list(it.token_ids),
+                [row[token].logprob for token, row in zip(it.token_ids, it.logprobs, strict=True)],
+            )
+            for (it,) in (result.outputs for result in results)
+        ]
+
+    if not lengths:
+        return [answers(len(prompts)), answers(3)]
+    found = []
+    for k in lengths:
+        steer(k)
+        found.append(answers(len(prompts)))
+    if engines.acceptance(llm) < 0.5:
+        raise RuntimeError("Most drafts were rejected, so the texts would prove little.")
+    return found
+
+
+def agreement(expected: list[Answer], found: list[Answer]) -> tuple[int, float]:
+    """How many texts are equal, and the largest difference in log-probability before any parts."""
+    num_same, error = 0, 0.0
+    for (tokens, scores), (other_tokens, other_scores) in zip(expected, found, strict=True):
+        num_same += tokens == other_tokens
+        for a, b, score, other in zip(tokens, other_tokens, scores, other_scores, strict=False):
+            if a != b:
+                break
+            error = max(error, abs(score - other))
+    return num_same, error
 
 
 def train(kind: str, folder: Path) -> None:
@@ -112,12 +186,18 @@ def start(name: str, folder: Path, sizes: Sizes) -> tuple[float, int | None]:
     from vllm import LLM, EngineArgs
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-    mask = {"pard_token": 0} if name == "parallel" else {}
-    for model, config in (("target", sizes.target), ("drafter", sizes.drafter | mask)):
+    drafter: dict[str, Any] = sizes.drafter | ({"pard_token": 0} if name == "parallel" else {})
+    if "eagle3" in name:  # One of the target's layers, as its authors publish it.
+        drafter = sizes.target | {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "model_type": "llama",
+        }
+        drafter |= {"num_hidden_layers": 1, "draft_vocab_size": min(drafter["vocab_size"], 32000)}
+    for model, config in (("target", sizes.target), ("drafter", drafter)):
         (folder / model).mkdir(parents=True)
         (folder / model / "config.json").write_text(json.dumps(config))
     spec = {"model": str(folder / "drafter"), "num_speculative_tokens": NUM_DRAFTS}
-    spec["method"] = "draft_model" if name == "draft_model" else "volley"
+    spec["method"] = {"draft_model": "draft_model", "vllm_eagle3": "eagle3"}.get(name, "volley")
     own.sizes, own.steer, graph_bytes = sizes, _steering(folder), []
     capture = GPUModelRunner.capture_model
 

@@ -26,7 +26,11 @@ class Answer:
     text: str
     tokens_per_second: float
     tokens_per_step: float
-    accepted_by_position: list[float]
+    num_steps: int
+    # The steps that verified any drafts, and over those steps, the drafts verified and accepted.
+    num_drafted: int = 0
+    num_verified: int = 0
+    num_accepted: int = 0
 
 
 def stream(args: argparse.Namespace, drafter: str | None) -> Answer:
@@ -62,14 +66,37 @@ def stream(args: argparse.Namespace, drafter: str | None) -> Answer:
     engine.engine_core.shutdown()
     if len(arrivals) < 2:
         raise SystemExit("The answer is too short to time. Try another prompt.")
-    accepted = []
-    if speculative_config:
-        steps = max(1, metrics["vllm:spec_decode_num_drafts"].value)
-        accepted = [
-            n / steps for n in metrics["vllm:spec_decode_num_accepted_tokens_per_pos"].values
-        ]
+    names = ("drafts", "verified_tokens", "accepted_tokens") if drafter else ()
+    counts = (metrics[f"vllm:spec_decode_num_{name}"].value for name in names)
     seconds, num_steps = arrivals[-1] - arrivals[0], len(arrivals) - 1
-    return Answer(text, (num_tokens - 1) / seconds, (num_tokens - 1) / num_steps, accepted)
+    return Answer(
+        text, (num_tokens - 1) / seconds, (num_tokens - 1) / num_steps, num_steps, *counts
+    )
+
+
+def compare(answers: dict[str, Answer]) -> None:
+    plain, notes = answers["Plain"], []
+    figures = (Column(it, justify="right") for it in ("Tokens/s", "Gain", "Tokens a step"))
+    table = Table("Decoding", *figures, "Same text", "Drafts accepted", box=None, pad_edge=False)
+    for name, answer in answers.items():
+        ratio = answer.tokens_per_second / plain.tokens_per_second
+        gain, accepted = f"{ratio:.2f}x", ""
+        if round(ratio, 2) > round(answer.tokens_per_step, 2):  # Drafts make no step cheaper.
+            gain = "unclear"
+            notes.append(f"{name} gained more than its drafts can explain. Was the machine busy?")
+        if answer is not plain and answer.num_drafted < answer.num_steps / 2:
+            notes.append(
+                f"{name}: Volley chose not to draft in {answer.num_steps - answer.num_drafted} of "
+                f"{answer.num_steps} steps, since by its timings that would not have paid."
+            )
+        if answer.num_verified:
+            share = answer.num_accepted / answer.num_verified
+            accepted = f"{share:.0%} ({answer.num_accepted}/{answer.num_verified})"
+        cells = f"{answer.tokens_per_second:.1f}", gain, f"{answer.tokens_per_step:.2f}"
+        table.add_row(name, *cells, "yes" if answer.text == plain.text else "NO", accepted)
+    Console(width=100, color_system=None).print(table)
+    for note in notes:
+        print(note)
 
 
 def main() -> None:
@@ -90,21 +117,9 @@ def main() -> None:
         models = f"{args.target}, with {drafter} to draft" if drafter else args.target
         print(f"\n--- {number} of {len(drafters)}, {name}: loading {models}", flush=True)
         answers[name] = stream(args, drafter)
-    plain = answers["Plain"]
-
-    figures = (Column(it, justify="right") for it in ("Tokens/s", "Gain", "Tokens a step"))
-    table = Table(
-        "Decoding", *figures, "Same text", "Accepted by position", box=None, pad_edge=False
-    )
-    for name, answer in answers.items():
-        speed, same = answer.tokens_per_second, "yes" if answer.text == plain.text else "NO"
-        shares = " ".join(f"{share:.0%}" for share in answer.accepted_by_position[:8])
-        gain = speed / plain.tokens_per_second
-        cells = f"{speed:.1f}", f"{gain:.2f}x", f"{answer.tokens_per_step:.2f}"
-        table.add_row(name, *cells, same, shares)
     print()
-    Console(width=100, color_system=None).print(table)
-    if any(answer.text != plain.text for answer in answers.values()):
+    compare(answers)
+    if any(answer.text != answers["Plain"].text for answer in answers.values()):
         raise SystemExit(1)
 
 

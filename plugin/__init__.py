@@ -7,6 +7,8 @@ def register_platform() -> str | None:
     from .backends import selection
 
     try:
+        if _stands_aside():
+            return None
         backend = selection.backend()
     except (ValueError, RuntimeError) as error:
         # vLLM would carry on if this raised. `register` raises it again, but a broken Ascend stack
@@ -17,6 +19,21 @@ def register_platform() -> str | None:
     if backend is not None:
         _mend_triton_ascend()
     return selection.PLATFORMS.get(backend)
+
+
+def _stands_aside() -> bool:
+    """Whether vLLM's release is untested, and the user has not named a backend."""
+    from . import envs, releases, standing_aside
+    from .backends import selection
+
+    try:
+        selection.backend()
+    except releases.Untested as error:
+        if envs.VOLLEY_BACKEND.read() != "auto":
+            raise
+        standing_aside.announce(str(error))
+        return True
+    return False
 
 
 def _mend_triton_ascend() -> bool:
@@ -34,19 +51,23 @@ def _mend_triton_ascend() -> bool:
 
 def register() -> None:
     """Adds the `volley` method, and whatever the selected backend needs."""
-    from . import envs
+    from . import envs, standing_aside
     from .backends import selection
 
     if envs.VOLLEY_BACKEND.read() == "off":
         return
+    if _stands_aside():
+        return standing_aside.refuse_the_method()
     backend = selection.backend()
+    for limit in envs.LIMITS:
+        limit.read()  # A wrong value stops start-up, and not a later request.
 
     from . import runtime, spec_decode
     from .patch import ledger
 
-    patches = backend if backend in ("cpu", "ascend") else "other"
-    ledger.apply(patches)
-    runtime.worker_hooks.append(lambda: ledger.apply(patches, worker=True))
+    ledger.apply(backend or "other")
+    runtime.worker_hooks.append(lambda: ledger.apply(backend or "other", process="worker"))
+    runtime.server_hooks.append(lambda: ledger.apply(backend or "other", process="server"))
     spec_decode.register()
     if backend == "cpu":
         from .backends import cpu

@@ -20,7 +20,26 @@ class Choice(NamedTuple):
         return value
 
 
+class Limit(NamedTuple):
+    """A variable that holds a whole number, where 0 means no limit."""
+
+    name: str
+    default: int
+
+    def read(self) -> int:
+        value = os.environ.get(self.name, "").strip() or str(self.default)
+        if not value.isdecimal():
+            raise ValueError(
+                f"{self.name}={value!r} is not a whole number. Set it to one, or to 0."
+            )
+        return int(value)
+
+
 VOLLEY_BACKEND = Choice("VOLLEY_BACKEND", ("auto", "ascend", "cuda", "cpu", "off"))
 VOLLEY_CPU_ISA = Choice(
     "VOLLEY_CPU_ISA", ("auto", "amx", "avx512_amd", "avx512_vnni", "avx512", "avx2", "portable")
 )
+VOLLEY_ALLOW_UNTESTED_VLLM = Choice("VOLLEY_ALLOW_UNTESTED_VLLM", ("0", "1"))
+VOLLEY_MAX_ANSWERS = Limit("VOLLEY_MAX_ANSWERS", 4096)
+VOLLEY_MAX_GRAMMAR_SECONDS = Limit("VOLLEY_MAX_GRAMMAR_SECONDS", 10)
+LIMITS = VOLLEY_MAX_ANSWERS, VOLLEY_MAX_GRAMMAR_SECONDS

@@ -1,14 +1,19 @@
-"""The vLLM releases that Volley runs on, its log, and the start of its workers."""
+"""Volley's log, and the start of its workers and servers."""
 
 import logging
-from collections.abc import Callable
-from importlib.metadata import version
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
 
-SUPPORTED_VERSION = "0.35"
+T = TypeVar("T")
+# The longest that a load goes without a line in the log.
+PROGRESS_SECONDS = 10
 
 
-# Run when a worker starts. They import modules that would slow every other process's start-up.
+# Run when a worker, or an API server, starts. They import modules that would slow every other
+# process's start-up.
 worker_hooks: list[Callable[[], None]] = []
+server_hooks: list[Callable[[], None]] = []
 
 
 def start_worker() -> None:
@@ -19,17 +24,14 @@ def start_worker() -> None:
         hook()
 
 
-def is_supported(found: str) -> bool:
-    return found.split(".")[:2] == SUPPORTED_VERSION.split(".")
-
-
-def check_version() -> None:
-    if not is_supported(found := version("vllm")):
-        raise RuntimeError(
-            f"Volley supports vLLM {SUPPORTED_VERSION}.x, but {found} is installed. Install "
-            f"'vllm=={SUPPORTED_VERSION}.*', or set VOLLEY_BACKEND=off."
-        )
-
-
 # vLLM attaches its handler to the "vllm" logger alone.
 logger = logging.getLogger("vllm.volley")
+
+
+def with_progress(items: Collection[T], what: str) -> Iterator[T]:
+    latest = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - latest >= PROGRESS_SECONDS:
+            logger.info("%s: %d of %d layers.", what, done, len(items))
+            latest = time.monotonic()
+        yield item

@@ -63,6 +63,13 @@ GLM = {
 }
 
 
+def inspect_models_in_this_process():
+    """For fear of starting CUDA, vLLM spends ten seconds on a process for each model class."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
 @functools.cache
 def fetch(name):
     """Downloads a model file by file. vLLM asks for a listing, which some mirrors do not give."""
@@ -101,10 +108,10 @@ CHARACTERS = 'ĠHWabcdefghilnorstuw0123456789{}[]":,.-'
 END = len(CHARACTERS)
 
 
-def make_speaking(folder):
+def make_speaking(folder, **config):
     """The tiny target, with a tokenizer that can spell words and JSON."""
     tokenizer = Tokenizer(BPE({character: i for i, character in enumerate(CHARACTERS)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-    return make_tiny(folder, eos_token_id=END)
+    return make_tiny(folder, eos_token_id=END, **config)

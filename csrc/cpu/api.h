@@ -106,6 +106,8 @@ VOLLEY_API int64_t volley_panel_width();
 // How many of an output's weights sit side by side: 1 or 2.
 VOLLEY_API int64_t volley_inputs_together(DType dtype);
 VOLLEY_API void volley_set_threads(int64_t count);
+// Gives the calling thread that many OpenMP threads, which sleep until it asks for 0.
+VOLLEY_API void volley_hold_idle_threads(int64_t count);
 
 // Lays a matrix out as `Linear` wants it, in its own dtype.
 VOLLEY_API void volley_pack(void* weights, const Rows& matrix, int64_t streams);

@@ -21,14 +21,14 @@ Product product_for(const Rows& x, const Linear& layer) {
   return product;
 }
 
-template <class T>
+template <class Out, class T>
 void write_panel(const Rows& out, int64_t first, int height, int64_t panel, const float* sums,
                  const T* bias) {
   const int64_t begin = panel * kPanel, end = std::min(begin + kPanel, out.width);
   for (int r = 0; r < height; ++r)
     for (int64_t n = begin; n < end; n += kLanes) {
       const Vec sum = load(sums + r * kPanel + (n - begin));
-      store(row<T>(out, first + r) + n, bias ? sum + load(bias + n, end - n) : sum, end - n);
+      store(row<Out>(out, first + r) + n, bias ? sum + load(bias + n, end - n) : sum, end - n);
     }
 }
 
@@ -73,7 +73,9 @@ void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
         std::fill_n(sums, height * kPanel, 0.f);
         product.multiply(sums, inputs, height, x.width, layer, panel);
         with_float_type(x.dtype, [&](auto type) {
-          write_panel(out, first, height, panel, sums, static_cast<const decltype(type)*>(layer.bias));
+          const auto* bias = static_cast<const decltype(type)*>(layer.bias);
+          if (out.dtype == kFloat32) return write_panel<float>(out, first, height, panel, sums, bias);
+          write_panel<decltype(type)>(out, first, height, panel, sums, bias);
         });
       }
     }

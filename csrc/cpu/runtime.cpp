@@ -53,3 +53,11 @@ int64_t volley_best_streams() {
 }
 
 void volley_set_threads(int64_t count) { omp_set_num_threads(count); }
+
+void volley_hold_idle_threads(int64_t count) {
+  if (count == 0) return void(omp_pause_resource_all(omp_pause_soft));
+#pragma omp parallel num_threads(count + 1)
+  {
+#pragma omp barrier  // An empty region would be optimised away.
+  }
+}

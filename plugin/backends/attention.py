@@ -61,5 +61,10 @@ class PagedAttention(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # A dummy run, with no cache.
             return output.zero_()
-        self.attend(output, query, key, value, kv_cache, attn_metadata)
+        out = output
+        # vLLM pads a head's pass to the batch of the busiest data-parallel rank.
+        if (num_rows := len(attn_metadata.slot_mapping)) < len(query):
+            output[num_rows:] = 0
+            out, query, key, value = (it[:num_rows] for it in (out, query, key, value))
+        self.attend(out, query, key, value, kv_cache, attn_metadata)
         return output

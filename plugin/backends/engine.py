@@ -56,7 +56,7 @@ def make_room_for_drafts(config: VllmConfig) -> None:
 
 
 def validate_request(params: Any) -> None:
-    """Volley's own switch. vLLM's inner limits are in `request_limits`."""
+    """Volley's own switch. vLLM's inner limits are in `guards.requests`."""
     # Imported late: `options` needs vLLM's platform, whose own import brings in this file.
     from ..spec_decode.options import check_switch
 

@@ -12,6 +12,7 @@ from ..families import RECURRENT
 from ..runtime import logger
 
 if TYPE_CHECKING:
+    from torch import nn
     from vllm import EngineArgs
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 Limit = tuple[object, str, str]
 
 ANOTHER_MODEL = "Choose another text-only decoder model"
+AT_LOAD = " at load"
+TO_FREE_MEMORY = "stop the engine to free its memory"
 
 
 @contextlib.contextmanager
@@ -60,9 +63,17 @@ class Limits:
     host_methods: ClassVar[tuple[str, ...]] = ("draft_model", "ngram", "ngram_gpu")
     # The kinds of quantization that run on it, as `Quantization.names` gives them.
     schemes: ClassVar[tuple[str, ...]] = ()
+    # By method of the engine: what it does, and the fix. See `patch.refused_calls`.
+    refused_calls: ClassVar[dict[str, tuple[str, str]]] = {
+        "sleep": ("sleeping at level 1 or 2", f"Use level 0 to pause it, or {TO_FREE_MEMORY}"),
+        "release_kv_cache_memory": ("releasing the KV cache", TO_FREE_MEMORY.capitalize()),
+    }
+
+    def refusal(self, what: str, fix: str) -> str:
+        return f"Volley's {self.backend} backend does not support {what}. {fix}."
 
     def refuse(self, what: str, fix: str = ANOTHER_MODEL) -> NoReturn:
-        raise ValueError(f"Volley's {self.backend} backend does not support {what}. {fix}.")
+        raise ValueError(self.refusal(what, fix))
 
     def enforce(self, limits: Iterable[Limit]) -> None:
         for in_use, what, fix in limits:
@@ -71,11 +82,13 @@ class Limits:
 
     def check(self, config: VllmConfig) -> None:
         """Enforces what a config alone shows. Layers enforce the rest as they are built."""
-        self.enforce(self.of_engine(config))
+        # What no flag can mend comes first, so that a fix which is offered does lead to a server.
         for model in models_of(config):
             with about(model):
-                self.enforce(self.of_model(model))
                 self.enforce(self.of_quantization(model, config))
+                self.enforce(self.of_model(model))
+                self.enforce(self.of_loading(model, config))
+        self.enforce(self.of_engine(config))
 
     def warn_of_ignored(self, args: EngineArgs, config: VllmConfig) -> None:
         for is_given, what, fix in self.of_ignored(args, config):
@@ -92,7 +105,7 @@ class Limits:
         for name in ("mode", "cudagraph_mode"):
             asked, used = (getattr(it.compilation_config, name) for it in (args, config))
             yield (
-                asked not in (None, used) and not args.enforce_eager,
+                isinstance(asked, type(used)) and asked != used and not args.enforce_eager,
                 f"{name} in --compilation-config, and uses {used.name}",
                 "Remove it",
             )
@@ -111,6 +124,15 @@ class Limits:
         yield config.kv_transfer_config, "KV connectors", "Drop --kv-transfer-config"
         # vLLM turns this flag into a KV connector only after the platform has seen the config.
         yield from flags(config.cache_config, "kv_offloading_size", "use_replayssm")
+        spec, dtype = (
+            config.speculative_config,
+            str(config.model_config.dtype).removeprefix("torch."),
+        )
+        for asked, fix in (
+            (config.cache_config.cache_dtype, "Set --kv-cache-dtype to auto"),
+            (spec and spec.kv_cache_dtype, "Remove kv_cache_dtype from the speculative config"),
+        ):
+            yield asked not in (None, "auto", dtype), f"a KV cache in {asked}", fix
         yield config.watermark_config, "watermarking", "Drop --watermark-config"
         yield envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it"
         if config.speculative_config is not None:
@@ -144,6 +166,24 @@ class Limits:
             (model.runner_type == "pooling", "pooling"),
         ):
             yield in_use, f"{kind} models", ANOTHER_MODEL
+        # vLLM builds these models on CUDA's kernels directly, so no layer of ours would see them.
+        text = model.hf_text_config
+        key_size = text.to_dict().get("head_dim")
+        for in_use, what in (
+            (getattr(text, "index_topk", None), "sparse attention"),
+            (text.model_type == "llama4_text", "experts with weighted inputs"),
+            (
+                text.model_type.startswith("gemma4"),
+                "attention heads of several sizes, as in Gemma 4",
+            ),
+            (
+                not getattr(text, "kv_lora_rank", None)
+                and key_size
+                and getattr(text, "v_head_dim", key_size) != key_size,
+                "attention whose values differ in size from its keys",
+            ),
+        ):
+            yield in_use, what, ANOTHER_MODEL
         yield (
             model.runner != "draft" and model.is_multimodal_model and not is_text_only(model),
             "the images, video or audio of multimodal models",
@@ -159,17 +199,42 @@ class Limits:
 
         if (quantization := Quantization.of(model)) is None:
             return
-        fix = f"Use unquantized weights, or one of: {', '.join(self.schemes)}"
         for name in quantization.names():
-            yield name not in self.schemes, name, fix
+            yield name not in self.schemes, name, self._other_schemes(name, model)
+
+    def of_loading(self, model: ModelConfig, config: VllmConfig) -> Iterator[Limit]:
+        from .quantization.config import Quantization
+
         load_config = config.load_config
         if model is not config.model_config:
             load_config = config.speculative_config.draft_load_config or load_config
         yield (
-            load_config.load_format not in ("auto", "hf", "safetensors", "pt"),
+            Quantization.of(model) is not None
+            and load_config.load_format not in ("auto", "hf", "safetensors", "pt", "mistral"),
             f"quantized weights in the load format {load_config.load_format}",
             "Drop --load-format",
         )
+
+    def _other_schemes(self, name: str, model: ModelConfig) -> str:
+        stored = [it for it in self.schemes if not it.endswith(AT_LOAD)]
+        if not name.endswith((AT_LOAD, "--quantization-config")):
+            return f"Choose a checkpoint that is unquantized, or in one of: {', '.join(stored)}"
+        if model.runner == "draft":
+            return "Remove the quantization from the speculative config"
+        if len(stored) == len(self.schemes):
+            return "Drop --quantization and --quantization-config"
+        return (
+            "For 8 bits, give only --quantization int8_per_channel_weight_only. For 4, give only "
+            "--quantization-config "
+            """'{"linear": "int4_per_group_32", "moe": "int4_per_group_32"}'"""
+        )
+
+    def check_layers(self, model: nn.Module) -> None:
+        """A model may pick an attention backend for itself, without asking the platform."""
+        for layer in model.modules():
+            backend = getattr(layer, "attn_backend", None)
+            if isinstance(backend, type) and backend.__module__.startswith("vllm."):
+                self.refuse(f"{backend.__name__}, the attention that this model chooses")
 
     def of_speculation(self, spec: SpeculativeConfig) -> Iterator[Limit]:
         method = spec.custom_method or spec.method
@@ -193,11 +258,6 @@ class Limits:
             selected is not None and not selected.is_overridden(),
             f"the attention backend {selected}",
             "Drop --attention-backend",
-        )
-        yield (
-            layer.kv_cache_dtype not in (None, "auto", str(layer.dtype).removeprefix("torch.")),
-            f"a KV cache in {layer.kv_cache_dtype}",
-            "Drop --kv-cache-dtype",
         )
         for in_use, what in (
             (layer.use_sparse, "sparse attention"),

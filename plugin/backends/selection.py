@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from glob import glob
 from importlib.metadata import entry_points
 
-from .. import envs, runtime
+from .. import envs, releases
 
 PLATFORMS: dict[str | None, str] = {
     "ascend": f"{__package__}.ascend.platform.AscendPlatform",
@@ -33,18 +33,20 @@ def backend() -> str | None:
     wanted = envs.VOLLEY_BACKEND.read()
     if wanted == "off":
         return None
-    runtime.check_version()
+    releases.check()  # First, since inspecting the machine relies on vLLM's names.
     return choose(wanted, inspect_machine(wanted))
 
 
 def choose(wanted: str, machine: Machine) -> str | None:
     """The backend to run, or None to leave the device to someone else."""
     if wanted == "auto" and (machine.rival or machine.other_device):
+        releases.check("other")
         return None
     backend = wanted
     if wanted == "auto":
         has_gpu = machine.cuda_usable or machine.cuda_visible
         backend = "ascend" if machine.ascend_visible else "cuda" if has_gpu else "cpu"
+    releases.check(backend)
     if problem := _problem(backend, machine):
         choices = [name for name in ("ascend", "cuda", "cpu") if not _problem(name, machine)]
         if machine.rival:

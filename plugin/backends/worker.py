@@ -1,8 +1,10 @@
 """What the CPU and Ascend workers share."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from torch import nn
 from vllm.platforms import current_platform
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
@@ -40,6 +42,19 @@ class BaseWorker(Worker):
         super().load_model(load_dummy_weights=load_dummy_weights)
         for model in filter(None, (self.get_model(), self.get_draft_model())):
             experts.prepare(model, self.limits)
+
+    def apply_model(self, fn: Callable[[nn.Module], Any]) -> Any:
+        """A quantized matrix shows as an empty parameter, which nothing reads."""
+        empty = [name for name, it in self.get_model().named_parameters() if not it.numel()]
+        result = super().apply_model(fn)
+        written = [it for it in empty if self.get_model().get_parameter(it).numel()]
+        if written and self.model_config.quantization:
+            for name in written:
+                parameter = self.get_model().get_parameter(name)
+                parameter.data = parameter.new_empty(0)
+            what = f"writing to quantized weights, such as {written[0]}"
+            self.limits.refuse(what, "Use an unquantized checkpoint")
+        return result
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.warm_up()

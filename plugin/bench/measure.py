@@ -117,6 +117,7 @@ def compare(
         rounds.append(verdict.Round(**work))
     scored, accepted = (engine.accepted() - before).tolist()
     pairs = zip(*replies.values(), strict=True)
+    num_steps = sum(reply.num_steps - 1 for reply in replies["on"])
     return {
         "concurrency": concurrency,
         "off": _speeds(replies["off"], sum(it.off.seconds for it in rounds)),
@@ -125,7 +126,12 @@ def compare(
         "gain_interval": verdict.interval(rounds),
         "rounds": len(rounds),
         "drafts_scored": sum(scored),
-        "verdict": verdict.judge(rounds, sum(scored)),
+        "gain_in_steps": verdict.gain(rounds, per="steps"),
+        "steps": num_steps,
+        "steps_drafted": scored[0],
+        "scored": scored,
+        "accepted": accepted,
+        "verdict": verdict.judge(rounds, scored[0] / max(num_steps, 1)),
         "same_text": float(np.mean([ours.tokens == theirs.tokens for ours, theirs in pairs])),
         "acceptance": [a / n if n else None for a, n in zip(accepted, scored, strict=True)],
         "step_split": engine.split(min(prompts, key=len), concurrency),

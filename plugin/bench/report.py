@@ -5,7 +5,7 @@ import json
 import shlex
 from typing import Any
 
-from .verdict import WORTHWHILE
+from .verdict import MOSTLY_PLAIN, WORTHWHILE
 
 FORMAT = 1
 # The width of the longest bar, in characters.
@@ -15,7 +15,7 @@ VERDICTS = {
     "no_gain": f"Not faster: any gain is under {WORTHWHILE - 1:.0%}.",
     "unclear": "Cannot tell: the gain is within the noise, or too small to count on.",
     "unexplained": "Cannot tell: drafts saved too few steps to explain this gain.",
-    "no_drafts": "Cannot tell: no draft was scored, so both sides decoded plainly.",
+    "no_drafts": "Nothing to compare: Volley chose not to draft, so both sides decoded plainly.",
 }
 
 Report = dict[str, Any]
@@ -46,15 +46,30 @@ def table(report: Report) -> str:
     return "\n".join([text.getvalue(), *map(_findings, loads), _advice(report)])
 
 
+def _is_explained(load: dict[str, Any]) -> bool:
+    """Speculation saves steps and makes none cheaper."""
+    return round(load["gain"], 2) <= round(load["gain_in_steps"], 2)
+
+
 def _findings(load: dict[str, Any]) -> str:
     low, high = load["gain_interval"]
-    shares = " ".join("-" if it is None else f"{it:.0%}" for it in load["acceptance"])
+    gain = (
+        f"{load['gain']:.2f}x (95% interval {low:.2f} to {high:.2f}, over {load['rounds']} rounds)"
+    )
+    if not _is_explained(load):
+        gain = (
+            f"at most {load['gain_in_steps']:.2f}x, which is all that the saved steps can explain"
+        )
+    drafted = f"Volley drafted in {load['steps_drafted']} of {load['steps']} decoding steps"
+    if load["steps_drafted"] < MOSTLY_PLAIN * load["steps"]:
+        drafted += ", and chose not to in the rest"
+    counts = zip(load["accepted"], load["scored"], strict=True)
+    shares = ", ".join(f"{hits / n:.0%} ({hits}/{n})" for hits, n in counts if n)
     split = ", ".join(f"{name} {share:.0%}" for name, share in load["step_split"].items())
     return (
-        f"{load['concurrency']} at a time: {load['gain']:.2f}x "
-        f"(95% interval {low:.2f} to {high:.2f}, over {load['rounds']} rounds)\n"
+        f"{load['concurrency']} at a time: {gain}\n"
         f"  {VERDICTS[load['verdict']]}\n"
-        f"  Of {load['drafts_scored']} drafts scored, accepted by position: {shares}\n"
+        f"  {drafted}.{f' Accepted by position: {shares}' * bool(shares)}\n"
         f"  A step's time: {split}. Same text: {load['same_text']:.0%}.\n"
     )
 
@@ -82,9 +97,9 @@ def _advice(report: Report) -> str:
             "Try another, or make one with `volley adapt`."
         )
     return (
-        "No advice: the drafter was never tried. Volley does not draft for answers that are too "
-        "short to repay it, under a load that leaves no gain, or past the drafter's context. "
-        "Try a higher --max-tokens, --concurrency 1, or shorter prompts."
+        "No gain here: Volley chose not to draft. It does so when few drafts are accepted, when "
+        "answers are too short to repay them, under a load that leaves no gain, or past the "
+        "drafter's context. Try another drafter, a higher --max-tokens, or --concurrency 1."
     )
 
 
@@ -101,7 +116,12 @@ def plot(report: Report, file_format: str) -> bytes:
         bars = axes.bar(
             [i + shift for i in range(len(loads))], speeds, 0.4, label=name, color=color
         )
-    gains = ["{:.2f}x\n({:.2f} to {:.2f})".format(it["gain"], *it["gain_interval"]) for it in loads]
+    gains = [
+        "{:.2f}x\n({:.2f} to {:.2f})".format(it["gain"], *it["gain_interval"])
+        if _is_explained(it)
+        else f"at most {it['gain_in_steps']:.2f}x"
+        for it in loads
+    ]
     axes.bar_label(bars, gains, fontsize=8)
     axes.set_xticks(range(len(loads)), [str(load["concurrency"]) for load in loads])
     axes.set(

@@ -9,6 +9,8 @@ WORTHWHILE = 1.05
 # Fewer rounds are quicker, but leave the interval too wide to tell much. It is even, so that each
 # side goes first equally often.
 MIN_ROUNDS = 4
+# With drafts in less than this share of steps, the planner was only trying the drafter out.
+MOSTLY_PLAIN = 0.25
 
 
 class Work(NamedTuple):
@@ -46,13 +48,13 @@ def interval(rounds: list[Round]) -> tuple[float, float]:
     return gain(rounds) / margin, gain(rounds) * margin
 
 
-def judge(rounds: list[Round], num_drafts_scored: int) -> str:
-    """One of the keys of `report.VERDICTS`."""
+def judge(rounds: list[Round], share_drafted: float) -> str:
+    """One of the keys of `report.VERDICTS`. share_drafted: of the requests' decoding steps."""
     low, high = interval(rounds)
-    if not num_drafts_scored:
-        return "no_drafts"
-    if high < WORTHWHILE:
+    if share_drafted and high < WORTHWHILE:
         return "no_gain"
+    if not share_drafted or (share_drafted < MOSTLY_PLAIN and gain(rounds, "steps") < WORTHWHILE):
+        return "no_drafts"
     if low <= 1 or gain(rounds) < WORTHWHILE:
         return "unclear"
     # Speculation saves steps and makes none cheaper, so any gain beyond that has another cause.

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 ENGINE_FLAGS = (
@@ -33,11 +34,13 @@ def _minutes(text: str) -> float:
 
 
 def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = ENGINE_FLAGS
     add = parser.add_argument
     add("target", nargs="?", help="a model to check, without loading its weights")
     add("--draft", metavar="DRAFTER", help="a drafter to check against it")
     add("--data-parallel-size", "-dp", type=_count, default=1, metavar="N")
     add("--max-model-len", type=_count, metavar="N")
+    add("--patches", action="store_true", help="also list Volley's patches to vLLM")
     add("--json", action="store_true", help="print the report as JSON")
 
 
@@ -46,7 +49,12 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", help="the model to serve")
     add("--draft", metavar="DRAFTER", help="default: drafts from each request's own text")
-    add("--drafts", type=_count, metavar="K", help="the most drafts a step (default: 5)")
+    add(
+        "--drafts",
+        type=_count,
+        metavar="K",
+        help="the most drafts a step (default: the drafter's own)",
+    )
     add("--prompts", type=Path, metavar="FILE", help="default: eight built-in ones")
     add("--limit", type=_count, metavar="N", help="use only the first prompts")
     add("--concurrency", type=_counts, default=[1, 4, 16], metavar="N,N", help="default: 1,4,16")
@@ -96,6 +104,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="volley", description="Speculative decoding for vLLM.")
+    parser.add_argument("--version", action="version", version=f"volley {version('vllm-volley')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (add_arguments, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -103,14 +112,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
         command.add_argument("--tensor-parallel-size", "-tp", type=_count, default=1, metavar="N")
     args, others = parser.parse_known_args(argv)
     refuse = commands.choices[args.command].error
-    if others and (args.command == "doctor" or not others[0].startswith("-")):
+    if others and not others[0].startswith("-"):
         refuse(f"unrecognized arguments: {' '.join(others)}")
-    if args.command == "doctor":
-        if args.draft and not args.target:
-            refuse("--draft needs a target to check it against")
-        return args
+    model = args.draft if args.command == "adapt" else args.target
+    if not model and (given := [*["--draft"] * bool(args.draft), *others]):
+        refuse(f"{given[0]} needs a target to check")
     # This parser cannot know which of vLLM's flags take a value, and would take one for the model.
-    model = args.target if args.command == "bench" else args.draft
     if others and argv.index(others[0]) < argv.index(model):
         refuse(f"put vLLM's flags, such as {others[0]}, after the model")
     args.engine_flags = others

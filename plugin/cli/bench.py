@@ -10,10 +10,7 @@ from ..bench.prompts import PROMPTS
 from . import engine
 
 REFUSED = engine.REFUSED | {
-    **dict.fromkeys(
-        ("speculative_config", "spec_method", "spec_model", "spec_tokens"),
-        "Give --draft and --drafts",
-    ),
+    **dict.fromkeys(engine.SPECULATION, "Give --draft and --drafts"),
     **dict.fromkeys(
         ("disable_log_stats", "stream_interval", "worker_extension_cls"),
         "The measurements need it as it is",

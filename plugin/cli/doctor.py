@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from typing import NamedTuple
 
-from .. import runtime
+from .. import releases
 from ..backends.ascend import stack
 
 FORMAT = 1
@@ -39,19 +39,20 @@ def run(args: argparse.Namespace) -> int:
         listed = [finding._asdict() for finding in findings]
         print(json.dumps({"format": FORMAT, "ok": ok, "findings": listed}, indent=2))
     else:
-        _print(findings)
+        print(_verdict(findings, args.target))
+        _print([it for it in findings if it.section != "patches" or args.patches or not it.ok])
     return 0 if ok else 1
 
 
 def _order(finding: Finding) -> int:
-    return ("versions", "backend", "ops", "patches", "models").index(finding.section)
+    return ("models", "versions", "backend", "ops", "patches").index(finding.section)
 
 
 def _versions() -> Iterator[Finding]:
     yield Finding("versions", "python", f"{platform.python_version()} on {platform.machine()}")
     for name, supported in (
         ("vllm-volley", ""),
-        ("vllm", f"{runtime.SUPPORTED_VERSION}.x"),
+        ("vllm", f"{' and '.join(releases.KNOWN)}; on Ascend, {releases.SUPPORTED['ascend'][-1]}"),
         ("torch", f"the one that vLLM asks for; {_on_ascend('torch')}, a CPU build"),
         ("triton", "on CUDA, the one that torch asks for"),
         ("torch-npu", _on_ascend("torch_npu")),
@@ -62,8 +63,8 @@ def _versions() -> Iterator[Finding]:
         except PackageNotFoundError:
             found = "not installed"
         detail = f"{found} (supported: {supported})" if supported else found
-        fits = name != "vllm" or runtime.is_supported(found)
-        fix = "" if fits else f"Install 'vllm=={runtime.SUPPORTED_VERSION}.*'"
+        fits = name != "vllm" or releases.release_of(found) in releases.KNOWN
+        fix = "" if fits else f"Install 'vllm=={releases.KNOWN[-1]}.*'"
         yield Finding("versions", name, detail, fits, fix)
     yield from _ascend_stack()
 
@@ -120,12 +121,18 @@ def _without_secrets(text: str) -> str:
     return re.sub(r"(?<=://)[^/@\s]+(?=@)|\bhf_[A-Za-z0-9]{20,}", "***", text)
 
 
+def _verdict(findings: list[Finding], target: str | None) -> str:
+    failed = [finding for finding in findings if not finding.ok]
+    if not failed:
+        return "Every check passed." + f" An engine for {target} should start." * bool(target)
+    causes = (f"  {it.name}: {it.detail}" + f" {it.fix}." * bool(it.fix) for it in failed)
+    return "\n".join([f"{len(failed)} of {len(findings)} checks failed:", *causes])
+
+
 def _print(findings: list[Finding]) -> None:
     for section, group in itertools.groupby(findings, lambda finding: finding.section):
-        print(section.capitalize())
-        for finding in group:
-            print(f"  {'ok' if finding.ok else 'FAIL':<6}{finding.name:<26}{finding.detail}")
-            if finding.fix:
-                print(f"{'':<34}{finding.fix}.")
-    failed = sum(not finding.ok for finding in findings)
-    print(f"\n{failed} of {len(findings)} checks failed." if failed else "\nEvery check passed.")
+        listed = list(group)
+        width = max(len(finding.name) for finding in listed)
+        print(f"\n{section.capitalize()}")
+        for finding in listed:
+            print(f"  {'ok' if finding.ok else 'FAIL':<6}{finding.name:<{width}}  {finding.detail}")

@@ -22,7 +22,6 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from .. import backends
 from ..backends import selection
 from ..spec_decode import formats
-from ..spec_decode.spec import COPYING
 
 # In torch's errors for an operation that cannot run without data.
 NEEDS_DATA = re.compile(r"\bmeta (tensors?|device|and)\b|(device|and) meta\b|'Meta'", re.IGNORECASE)
@@ -72,7 +71,7 @@ def build_target(config: VllmConfig) -> nn.Module:
 def has_drafter(config: VllmConfig) -> bool:
     """Whether it has one with weights."""
     spec = config.speculative_config
-    return spec is not None and spec.method not in COPYING
+    return spec is not None and spec.method not in ("ngram", "ngram_gpu", "suffix")
 
 
 def build_drafter(config: VllmConfig) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The engine of `volley bench` and `volley adapt`: its process, its flags and its checks."""
+"""The engine of a `volley` command: its process, its flags and its checks."""
 
 import argparse
 import copy
@@ -17,6 +17,7 @@ REFUSED = {
     "hf_token": "The report repeats the flags, so set HF_TOKEN instead",
     "skip_tokenizer_init": "The prompts need the tokenizer",
 }
+SPECULATION = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 # The load formats that read a Hugging Face folder's usual files.
 FROM_FILES = ("auto", "hf", "safetensors")
 

@@ -11,6 +11,7 @@ import torch
 from vllm import EngineArgs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
@@ -18,12 +19,13 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from .. import runtime
 from ..backends.cpu import memory
 from ..backends.quantization.config import stored_bytes
-from ..spec_decode import weights
+from ..spec_decode import heads, in_use, weights
 from ..spec_decode.spec import DraftSpec
-from . import dry_run
+from . import dry_run, engine
 from .doctor import Finding
 
 WEIGHT_FILES = (".safetensors", ".bin", ".pt")
+SIZES = ("tensor_parallel_size", "data_parallel_size", "max_model_len")
 
 
 def check(args: Namespace) -> Iterator[Finding]:
@@ -59,20 +61,35 @@ def _in_a_worker(config: VllmConfig) -> Iterator[Finding]:
     load = partial(get_model_loader(config.load_config).load_weights, target, config.model_config)
     yield _weights("target", config.model_config, load)
     if has_drafter:
-        draft, found = spec.draft_model_config, DraftSpec.of(spec).format
-        load = partial(get_model_loader(config.load_config).load_weights, models[1], draft)
-        yield _weights("drafter", draft, partial(weights.check, found, config) if found else load)
-    yield _memory(config, weight_bytes, cache_bytes)
+        yield _weights(
+            "drafter", spec.draft_model_config, partial(_load_drafter, config, models[1])
+        )
+    stages = config.parallel_config.pipeline_parallel_size
+    yield _memory(config, weight_bytes // stages, cache_bytes // stages)
+
+
+def _load_drafter(config: VllmConfig, drafter: torch.nn.Module) -> None:
+    spec = config.speculative_config
+    if heads.is_adopted(spec):
+        weights.check_mtp(config)
+    elif in_use(config) and (found := DraftSpec.of(spec).format):
+        weights.check(found, config)
+        if not spec.draft_model_config.quantization:
+            return
+    get_model_loader(get_draft_load_config(config)).load_weights(drafter, spec.draft_model_config)
 
 
 def configure(args: Namespace) -> VllmConfig:
-    names = "tensor_parallel_size", "data_parallel_size", "max_model_len"
-    return EngineArgs(
-        args.target,
-        speculative_config={"method": "volley", "model": args.draft} if args.draft else None,
-        safetensors_load_strategy="lazy",  # Otherwise files on a network drive are read whole.
-        **{name: getattr(args, name) for name in names},
-    ).create_engine_config()
+    refused = {name: engine.REFUSED[name] for name in ("model", "hf_token")}
+    if args.draft:
+        refused |= dict.fromkeys(engine.SPECULATION, "Give it or --draft, not both")
+    arguments = {name: getattr(args, name) for name in SIZES} | engine.parse(
+        args.engine_flags, refused
+    )
+    if args.draft:
+        arguments["speculative_config"] = {"method": "volley", "model": args.draft}
+    arguments["safetensors_load_strategy"] = "lazy"  # Or files on a network drive are read whole.
+    return EngineArgs(args.target, **arguments).create_engine_config()
 
 
 def _failure(name: str, error: Exception) -> Finding:
@@ -90,7 +107,9 @@ def _failure(name: str, error: Exception) -> Finding:
 def _describe(config: VllmConfig) -> Iterator[Finding]:
     target = config.model_config
     yield Finding("models", "target", f"{target.architecture}, {target.max_model_len} tokens")
-    if spec := config.speculative_config:
+    if (spec := config.speculative_config) and not in_use(config):
+        yield Finding("models", "drafter", f"vLLM's own {spec.method}")
+    elif spec:
         found = DraftSpec.of(spec)
         detail = f"{found.name}, K up to {spec.num_speculative_tokens}"
         if dry_run.has_drafter(config):
@@ -118,9 +137,9 @@ def _memory(config: VllmConfig, weight_bytes: int, cache_bytes: int) -> Finding:
         left = memory.Memory(total, free - weight_bytes)
         room = memory.kv_cache_bytes(
             left,
-            requested=None,
-            utilization=None,
-            in_use=0,
+            requested=config.cache_config.kv_cache_memory_bytes,
+            utilization=config.cache_config.gpu_memory_utilization,
+            in_use=weight_bytes,
             one_request=cache_bytes,
             max_requests=1,
         )
@@ -134,7 +153,7 @@ def _memory(config: VllmConfig, weight_bytes: int, cache_bytes: int) -> Finding:
             detail = f"vLLM takes {_gib(budget)} of a device by default, and {_gib(free)} is free."
             fix = "Free the device, or serve with a lower --gpu-memory-utilization"
             return Finding("models", "memory", detail, False, fix)
-        room = int(budget) - weight_bytes
+        room = config.cache_config.kv_cache_memory_bytes or int(budget) - weight_bytes
 
     needs = f"{_gib(weight_bytes)} of weights and {_gib(cache_bytes)} of cache"
     detail = f"a worker needs about {needs}, and has {_gib(free)} free"

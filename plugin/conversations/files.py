@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from .records import is_message, names_a_prompt
+from .records import from_cell, is_message, names_a_prompt
 
 # By suffix. Any other name means plain text.
 FORMATS = {
@@ -26,15 +26,19 @@ UNREAD = re.compile(
     r"\.(7z|arrow|bz2|docx?|feather|html?|ods|pdf|pkl|rtf|tar|tgz|toml|xlsx?|xml|xz|ya?ml|zip|zst)"
 )
 LFS_POINTER = b"version https://git-lfs"
+# Files that were joined have one where each began.
+BOM = "\ufeff"
 # How much is parsed at a time. More is a little faster, and holds more that may not be kept.
 CHUNK, PARQUET_ROWS = 1 << 16, 64
 
 # No prompt starts as {"... or [{"..., so such a file is JSON even if its name says nothing.
 _JSON_RECORD = re.compile(r'\s*(\[\s*)*\{\s*"')
-_JSON_GAP = re.compile(r"[\s,]+")
+_JSON_GAP = re.compile(rf"[\s,{BOM}]+")
 # First lines that show a file to be other than plain text, which is then refused.
 _JSON_STRINGS = re.compile(r'\[\s*(".*"\s*[],])?')
-_HEADER = re.compile(r'[\w"]*([,;\t][\w"]*)+')
+_HEADER = re.compile(r'[\w" ]*([,;\t](?! )[\w" ]*)+')  # Prose has a space after a comma.
+# Excel's way to name a table's delimiter.
+_SEP = re.compile(r'"?sep=(.)"?\s*')
 
 # Each record, after its place in the file, such as "line 3".
 Parsed = Iterator[tuple[str, Any]]
@@ -80,12 +84,16 @@ def records(path: Path) -> Generator[Record, None, None]:
         raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
+def _lines(file: IO[str]) -> Iterator[str]:
+    return (line.removeprefix(BOM) for line in file)
+
+
 def _text(file: IO[str]) -> Parsed:
-    lines = ((f"line {number}", line.strip()) for number, line in enumerate(file, 1))
+    lines = ((f"line {number}", line.strip()) for number, line in enumerate(_lines(file), 1))
     for index, (place, line) in enumerate(it for it in lines if it[1]):
         if index == 0 and _JSON_STRINGS.fullmatch(line):
             raise BadFile("this is a JSON list, not a prompt. End the file's name in .json", place)
-        if index == 0 and _HEADER.fullmatch(line) and names_a_prompt(re.split(r"\W", line)):
+        if index == 0 and _HEADER.fullmatch(line) and names_a_prompt(re.split('[,;\t"]', line)):
             raise BadFile("this is a table's header. End the file's name in .csv or .tsv", place)
         yield place, line
 
@@ -141,15 +149,18 @@ def _json(file: IO[str]) -> Parsed:
 def _table(file: IO[str], delimiters: str) -> Parsed:
     """Of `delimiters`, it takes the one that gives the header a column of prompts."""
     csv.field_size_limit(sys.maxsize)
-    lines = itertools.dropwhile(lambda it: not it[1].strip(), enumerate(file, 1))
-    number, first = next(lines, (1, ""))
+    lines = _lines(file)
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    number, first = next(filled, (1, ""))
+    if named := _SEP.fullmatch(first):
+        delimiters, (number, first) = named[1], next(filled, (number + 1, ""))
     titled = (
         delimiter
         for delimiter in delimiters
         if names_a_prompt(next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), []))
     )
     delimiter = next(titled, None)
-    rows = _rows(itertools.chain([first], file), delimiter or delimiters[0], number)
+    rows = _rows(itertools.chain([first], lines), delimiter or delimiters[0], number)
     if delimiter is None:
         yield from _untitled_column(rows, has_columns=";" in first or "\t" in first)
         return
@@ -165,20 +176,33 @@ def _table(file: IO[str], delimiters: str) -> Parsed:
             problem = f"this row has {len(cells)} cells, and the header has {len(header)}"
             fix = f"Put double quotes round any text that holds {delimiter!r} or a line break"
             raise BadFile(f"{problem}. {fix}", place)
-        yield place, {name: cell or None for name, cell in zip(header, cells, strict=False)}
+        yield place, {name: from_cell(cell) for name, cell in zip(header, cells, strict=False)}
 
 
 def _rows(lines: Iterator[str], delimiter: str, first_line: int) -> Parsed:
+    lines, raw = itertools.tee(lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = first_line
+    line, escape = first_line, 'Put the cell in double quotes, and write each " inside it as ""'
     try:
         for row in reader:
+            spanned = list(itertools.islice(raw, first_line + reader.line_num - line))
+            # Many tools write TSV with no quoting at all, and then each of these lines is a row.
+            if (
+                delimiter == "\t"
+                and row[1:]
+                and spanned[1:]
+                and {it.count("\t") for it in spanned} == {len(row) - 1}
+            ):
+                problem = (
+                    f"a quote in {spanned[0].strip()[:40]!r} runs on over lines that look like rows"
+                )
+                raise BadFile(f"{problem}. {escape}, or give the file as JSONL", f"line {line}")
             if any(cells := [cell.strip() for cell in row]):
                 yield f"line {line}", cells
-            line = first_line + reader.line_num
+            line += len(spanned)
     except csv.Error as error:
-        problem = f"the quotes in this row do not pair up ({error})"
-        raise BadFile(f'{problem}. Write a " within quotes as ""', f"line {line}") from None
+        problem = f"the quotes in {next(raw).strip()[:40]!r} do not pair up ({error})"
+        raise BadFile(f"{problem}. {escape}", f"line {line}") from None
 
 
 def _untitled_column(rows: Parsed, has_columns: bool) -> Parsed:
@@ -191,7 +215,7 @@ def _untitled_column(rows: Parsed, has_columns: bool) -> Parsed:
             )
         if index == 0:
             print(f"The table has no header, so {cells[0][:60]!r} is a prompt.", file=sys.stderr)
-        yield place, cells[0]
+        yield place, from_cell(cells[0])
 
 
 def _parquet(file: IO[bytes]) -> Parsed:

@@ -36,6 +36,12 @@ def is_message(value: Any) -> bool:
     )
 
 
+def from_cell(cell: str) -> Any:
+    """A cell holds messages as JSON. Any other JSON in it may be a prompt's own text."""
+    items = _objects(cell) if cell.startswith("[") else None
+    return items if items and all(map(is_message, items)) else cell or None
+
+
 class Converter:
     """Converts the records of one file, and notes which of their fields it used."""
 
@@ -80,6 +86,9 @@ class Converter:
                 'one record: {"messages": [...]}'
             )
         instruction, prompt = fields.peek("instruction"), fields.take(*PROMPTS)
+        if prompt is None and (turns := fields.take("turns", parse=_list)):
+            prompt = turns[0]  # As in MT-Bench. The later ones follow answers that it lacks.
+            self.ignored |= dict.fromkeys(["turns[1:]"] * bool(turns[1:]))
         if prompt is None and names_a_prompt(names):
             raise ValueError("the prompt is empty. Fill it in, or remove the record")
         if prompt is None:
@@ -90,8 +99,10 @@ class Converter:
             return self._messages(prompt)
 
         text = _text(prompt, "user")
-        if prompt == instruction and (given := fields.take("input")):
-            text += f"\n\n{given}"
+        if prompt == instruction and not _is_blank(given := fields.take("input")):
+            text += (
+                f"\n\n{given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}"
+            )
         if (context := fields.take("context", parse=_string)) and context not in text:
             text += f"\n\n{context}"
         history = fields.take("history", parse=_history) or []

@@ -77,7 +77,7 @@ class Quantized(NamedTuple):
         zeros = self.format.zero if self.zeros is None else self.zeros[:, self.groups]
         return (self.format.values(self.codes) - zeros) * self.scales[:, self.groups]
 
-    def part(self, outputs: slice, inputs: slice) -> Quantized:
+    def part(self, outputs: slice | Tensor, inputs: slice) -> Quantized:
         """Of the parts that split the inputs, only the first has the bias."""
         return self._replace(
             codes=self.codes[outputs, inputs],

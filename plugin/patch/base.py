@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-# "other" is any platform that runs vLLM's kernels or brings its own: CUDA, or another plugin's.
-ALL_BACKENDS = ("cpu", "ascend", "other")
+OWN_PLATFORMS = ("cpu", "ascend", "cuda")
+# "other" is another plugin's platform, or one of vLLM's that Volley does not serve.
+ALL_BACKENDS = (*OWN_PLATFORMS, "other")
+Process = Literal["any", "worker", "server"]
 
 
 @dataclass(frozen=True)
@@ -21,5 +23,5 @@ class Patch:
     remove_when: str
     # Receives the target, and returns what takes its place: itself, if it was changed in place.
     replace: Callable[[Any], Any]
-    # For a target that other processes should not pay to import.
-    worker_only: bool = False
+    # Where it is applied. Name one kind of process if the others should not pay to import it.
+    process: Process = "any"

@@ -36,5 +36,5 @@ PATCH = Patch(
     why="It calls vLLM's CUDA kernels for the norms and the rotation, whatever the platform.",
     remove_when="It goes through its layers, which a platform can replace.",
     replace=_with_own_layers,
-    worker_only=True,
+    process="worker",
 )

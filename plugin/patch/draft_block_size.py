@@ -39,5 +39,5 @@ PATCH = Patch(
     why="vLLM gives every full-attention layer --block-size, which suits the target's backend.",
     remove_when="vLLM asks a draft layer's backend for its block size.",
     replace=_with_runnable_blocks,
-    worker_only=True,
+    process="worker",
 )

@@ -1,8 +1,9 @@
-"""Warns of each setting that the user gave and the backend ignores."""
+"""Checks the engine's arguments as the user gave them: the model's path, and ignored settings."""
 
 import functools
 from typing import Any
 
+from ..checkpoints import check_path
 from .base import Patch
 
 
@@ -11,6 +12,7 @@ def _with_warnings(create_engine_config: Any) -> Any:
     def create(self: Any, *args: Any, **kwargs: Any) -> Any:
         from vllm.platforms import current_platform
 
+        check_path("target", self.model)
         config = create_engine_config(self, *args, **kwargs)
         current_platform.limits.warn_of_ignored(self, config)
         return config

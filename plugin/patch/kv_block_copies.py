@@ -53,5 +53,5 @@ PATCH = Patch(
     why="Off CUDA, vLLM gathers and scatters each layer's cache, through a temporary.",
     remove_when="A platform can supply the block copy.",
     replace=lambda _: copy_blocks,
-    worker_only=True,
+    process="worker",
 )

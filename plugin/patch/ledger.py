@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..runtime import SUPPORTED_VERSION
-from . import contract
-from .base import Patch
+from .. import releases
+from .base import Patch, Process
 
 
 def _discover() -> Iterator[Patch]:
@@ -17,8 +16,8 @@ def _discover() -> Iterator[Patch]:
 
     Every vLLM process imports these files, so they import anything slow inside their functions.
     """
-    for _, name, is_folder in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if not is_folder and name not in ("__main__", "ledger"):
+    for _, name, _ in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if name != "ledger":
             module = importlib.import_module(f"{__package__}.{name}")
             yield from (value for value in vars(module).values() if isinstance(value, Patch))
 
@@ -28,16 +27,14 @@ PATCHES = tuple(dict.fromkeys(_discover()))
 _applied: set[str] = set()
 
 
-def apply(backend: str, *, worker: bool = False, patches: tuple[Patch, ...] = PATCHES) -> None:
+def apply(backend: str, *, process: Process = "any", patches: tuple[Patch, ...] = PATCHES) -> None:
     due = [
         patch
         for patch in patches
         if backend in patch.backends
         and patch.name not in _applied
-        and (worker or not patch.worker_only)
+        and patch.process in ("any", process)
     ]
-    if worker and backend != "other":
-        contract.check_kernels()
     # Every target is checked before any is touched.
     for patch, owner, name in [(patch, *find(patch)) for patch in due]:
         setattr(owner, name, patch.replace(getattr(owner, name)))
@@ -63,7 +60,4 @@ def find(patch: Patch) -> tuple[Any, str]:
         if found == patch.parameters:
             return owner, name
         problem = f"takes {found} instead of {patch.parameters}"
-    raise RuntimeError(
-        f"Volley's patch '{patch.name}' does not fit this vLLM: {patch.target} {problem}. "
-        f"Install an unmodified vLLM {SUPPORTED_VERSION}.x, or set VOLLEY_BACKEND=off."
-    )
+    raise releases.misfit(f"patch '{patch.name}'", f"{patch.target} {problem}")

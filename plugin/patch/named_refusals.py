@@ -39,6 +39,7 @@ def _with_checks(create_model: Any) -> Any:
             model = create_model(self, vllm_config, model_config, prefix)
             # Checked here too so that the refusal is named, and comes before weights are read.
             experts.prepare(model, current_platform.limits)
+            current_platform.limits.check_layers(model)
         return model
 
     return create
@@ -52,5 +53,5 @@ LAYERS = Patch(
     why="A layer cannot tell which model it belongs to: a draft head is given the target's config.",
     remove_when="vLLM tells a layer which model is being built.",
     replace=_with_checks,
-    worker_only=True,
+    process="worker",
 )

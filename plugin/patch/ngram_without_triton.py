@@ -10,5 +10,5 @@ PATCH = Patch(
     why="It refuses to start without Triton, even when the override hook has replaced its kernels.",
     remove_when="The speculator drops its HAS_TRITON check.",
     replace=lambda _: True,
-    worker_only=True,
+    process="worker",
 )

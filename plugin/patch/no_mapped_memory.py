@@ -10,5 +10,5 @@ PATCH = Patch(
     why="vLLM takes pinned memory to mean that kernels can read it in place, by a CUDA op.",
     remove_when="A platform can say that it has pinned memory but no mapping of it.",
     replace=lambda _: lambda: False,
-    worker_only=True,
+    process="worker",
 )

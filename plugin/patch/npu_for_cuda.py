@@ -30,7 +30,7 @@ def _patch(target: str, parameters: tuple[str, ...] | None = None) -> Patch:
         why="The runner names torch.cuda, and capture accepts only vLLM's own communicators.",
         remove_when="The runner uses torch.accelerator throughout.",
         replace=lambda _: _on_the_npu(name),
-        worker_only=True,
+        process="worker",
     )
 
 

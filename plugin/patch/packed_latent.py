@@ -29,7 +29,7 @@ def _patch(method: str, parameters: str, replacement: Any) -> Patch:
         why="vLLM calls torch.bmm, where a row's bits depend on the batch.",
         remove_when="An attention backend can supply the two projections.",
         replace=lambda _: replacement,
-        worker_only=True,
+        process="worker",
     )
 
 

@@ -48,5 +48,5 @@ LOADING = Patch(
     why="A plugin can add a load format, but cannot change what the default one hands to a model.",
     remove_when="`quantization.config` goes.",
     replace=_with_deferred_weights,
-    worker_only=True,
+    process="worker",
 )

@@ -3,22 +3,23 @@
 import functools
 from typing import Any
 
-from ..backends import selection
-from .base import ALL_BACKENDS, Patch
+from .base import OWN_PLATFORMS, Patch
+from .grammar_limits import trial_of
 
 
 def _with_limits(process_inputs: Any) -> Any:
-    if selection.backend() is None:  # Another platform may have a worker with other limits.
-        return process_inputs
-
     @functools.wraps(process_inputs)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from ..backends import request_limits
+    def checked(
+        self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        from ..guards import RequestRefused, requests
 
-        request = process_inputs(self, *args, **kwargs)
+        if trial := trial_of(self, params):
+            trial.result()
+        request = process_inputs(self, request_id, prompt, params, *args, **kwargs)
         try:
-            request_limits.check(request, self.vllm_config)
-        except request_limits.RequestRefused:
+            requests.check(request, self.vllm_config)
+        except RequestRefused:
             # vLLM has recorded its images and audio as sent, and would not send them again.
             if items := request.mm_features:
                 hashes = [item.mm_hash or item.identifier for item in items]
@@ -48,7 +49,7 @@ PATCH = Patch(
         "session_id",
         "kv_hints",
     ),
-    backends=ALL_BACKENDS,
+    backends=OWN_PLATFORMS,  # Another platform may have a worker with other limits.
     why="The platform's `validate_request` sees neither the engine's config nor the finished "
     "request, which has the model's stop tokens, the tokens of bad words, and the priority.",
     remove_when="vLLM checks these limits when it takes a request.",

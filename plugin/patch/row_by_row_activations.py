@@ -39,5 +39,5 @@ PATCH = Patch(
     why="torch rounds a tensor's last elements differently, so a row's bits depend on the batch.",
     remove_when="Every activation is a custom op that a platform can replace.",
     replace=_with_isolated_rows,
-    worker_only=True,
+    process="worker",
 )

@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-from .base import ALL_BACKENDS, Patch
+from .base import ALL_BACKENDS, Patch, Process
 
 OWN_DEVICES = ("cpu", "ascend")
 
@@ -17,7 +17,7 @@ def _drop(
     pattern: str,
     backends: tuple[str, ...],
     why: str,
-    worker_only: bool = False,
+    process: Process = "any",
 ) -> Patch:
     """A patch that drops the lines of a module's logger that start with `pattern`."""
 
@@ -36,7 +36,7 @@ def _drop(
         why=why,
         remove_when="vLLM stops logging it, or lets a platform say that it does not apply.",
         replace=add_filter,
-        worker_only=worker_only,
+        process=process,
     )
 
 
@@ -81,7 +81,7 @@ PINNED_MEMORY = _drop(
     "Pinned host memory is not available",
     backends=("cpu",),
     why="Pinned memory speeds up copies to a device, and there is none.",
-    worker_only=True,
+    process="worker",
 )
 DELTA_NET = _drop(
     "delta_net",
@@ -89,15 +89,23 @@ DELTA_NET = _drop(
     "Using .* GDN prefill kernel|GDN spec decode kernel",
     backends=OWN_DEVICES,
     why="It names CUDA's kernels, which these backends replace.",
-    worker_only=True,
+    process="worker",
+)
+LAYER_TABLE = _drop(
+    "layer_table",
+    "vllm.model_executor.model_loader.utils",
+    r"(?s)Backends selected for .*\| unquantized[^\n]*lm_head",
+    backends=("cpu",),
+    why="It calls the LM head unquantized, before the CPU backend has packed or rounded it.",
+    process="worker",
 )
 DOWNCASTING = _drop(
     "downcasting",
     "vllm.model_executor.models.utils",
     r"Attempted to load weight \S+ with dtype torch.float32 into .* torch.b?float16",
     backends=OWN_DEVICES,
-    why="It runs a float32 checkpoint in 16 bits by default, says so, then warns of each weight.",
-    worker_only=True,
+    why="It says that it runs a float32 checkpoint in 16 bits, and then warns of each weight.",
+    process="worker",
 )
 
 

@@ -82,7 +82,7 @@ def _patch(method: str, parameters: str, replacement: Any) -> Patch:
         why="vLLM fuses these copies into Triton kernels, which each device must replace.",
         remove_when="vLLM separates choosing the copies from making them.",
         replace=lambda _: replacement,
-        worker_only=True,
+        process="worker",
     )
 
 

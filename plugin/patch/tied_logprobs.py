@@ -42,5 +42,5 @@ PATCH = Patch(
     why="torch.topk breaks ties differently for each k, and k is the most that the batch asks for.",
     remove_when="vLLM breaks ties in a fixed order.",
     replace=_with_stable_ties,
-    worker_only=True,
+    process="worker",
 )

@@ -44,5 +44,5 @@ PATCH = Patch(
     why="vLLM chooses its torch router only for its own CPU platform.",
     remove_when="A platform can choose the router.",
     replace=_in_torch,
-    worker_only=True,
+    process="worker",
 )

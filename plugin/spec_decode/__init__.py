@@ -5,7 +5,10 @@ from typing import Any
 
 def in_use(vllm_config: Any) -> bool:
     """Whether the engine runs the volley method, by any spelling."""
-    spec = vllm_config.speculative_config
+    return is_volleys(vllm_config.speculative_config)
+
+
+def is_volleys(spec: Any) -> bool:
     method = getattr(spec, "custom_method", None) or ""
     return method.startswith("volley") or hasattr(spec, "volley_options")  # See `heads.adopt`.
 

@@ -1,4 +1,8 @@
-"""Collects finished answers in the scheduler, for the suffix drafter in the workers."""
+"""Collects finished answers in the scheduler, for the suffix drafter in the workers.
+
+How soon an answer comes shows whether its drafts were right, and so what they were copied from. A
+request therefore sees only its own scope's answers, and one with no scope sees and leaves none.
+"""
 
 import functools
 import hashlib
@@ -6,30 +10,32 @@ from collections.abc import Mapping
 
 from vllm.v1.request import Request
 
-from .drafters.suffix import KEY_LENGTHS
+from .options import switched_off
 from .planning.values import DraftPlan
 
 
-def _scope(request: Request) -> int:
-    """Requests share answers where they would share cached prefixes."""
-    return _digest(request.cache_salt, request.lora_request and request.lora_request.lora_name)
+class Answers:
+    def __init__(self, is_single_tenant: bool) -> None:
+        self.is_single_tenant = is_single_tenant
+        self.unsent: list[tuple[int, list[int]]] = []
+
+    def finish(self, request: Request) -> None:
+        if (scope := self._scope(request)) and request.num_output_tokens:
+            self.unsent.append((scope, list(request.output_token_ids)))
+
+    def add_to(self, plan: DraftPlan, requests: Mapping[str, Request]) -> DraftPlan:
+        answers, self.unsent = self.unsent, []
+        scopes = {name: self._scope(requests[name]) for name in plan.lengths}
+        return plan._replace(scopes=scopes, answers=answers)
+
+    def _scope(self, request: Request) -> int:
+        """0 for none."""
+        salt, adapter = request.cache_salt, request.lora_request
+        if switched_off(request.sampling_params) or not (salt or self.is_single_tenant):
+            return 0
+        return _digest(salt, adapter and adapter.lora_name)
 
 
 @functools.lru_cache(maxsize=4096)
 def _digest(*keys: str | None) -> int:
-    return int.from_bytes(hashlib.sha256(ascii(keys).encode()).digest()[:7])
-
-
-class Answers:
-    def __init__(self) -> None:
-        self.unsent: list[tuple[int, list[int]]] = []
-
-    def finish(self, request: Request) -> None:
-        """The end of the prompt comes too, since it is what leads to the answer's first tokens."""
-        start = max(request.num_prompt_tokens - KEY_LENGTHS[-1], 0)
-        self.unsent.append((_scope(request), request.all_token_ids[start:]))
-
-    def add_to(self, plan: DraftPlan, requests: Mapping[str, Request]) -> DraftPlan:
-        answers, self.unsent = self.unsent, []
-        scopes = {name: _scope(requests[name]) for name in plan.lengths}
-        return plan._replace(scopes=scopes, answers=answers)
+    return 1 + int.from_bytes(hashlib.sha256(ascii(keys).encode()).digest()[:7])

@@ -22,9 +22,10 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.suffix.config import SuffixSpeculatorConfig
 
+from ..checkpoints import check_path
 from . import formats, heads, ranks, vocabulary
 from .drafters.base import Needs
-from .formats.base import AUX_LAYERS
+from .head_settings import AUX_LAYERS
 from .options import Options, refuse_unsupported
 from .spec import DraftSpec
 
@@ -87,6 +88,7 @@ def _recognise(spec: SpeculativeConfig) -> formats.Format | heads.Head | str:
         raise ValueError(f'{target.model} has no MTP head. Set "model" to a drafter, or remove it.')
     if is_cloud_storage(spec.model):  # vLLM fetches these later, so only a model will do.
         return formats.LanguageModel(None)
+    check_path("drafter", spec.model)
     source = spec.revision, spec.code_revision, target.config_format
     hf_config = get_config(spec.model, target.trust_remote_code, *source)
     is_own = type(formats.find(hf_config)) not in (type(None), formats.LanguageModel)
@@ -157,6 +159,11 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
             # A hybrid target keeps a state for each draft that it might score.
             if DraftSpec.of(spec).may_trim and not spec.target_model_config.is_hybrid:
                 spec.num_speculative_tokens, spec.volley_shorter_default = TRIMMED_CEILING, default
+
+    @property
+    def parallel_drafting(self) -> bool:
+        """Triton's attention sizes its path for short queries by this."""
+        return _format(self.spec_config).needs.parallel
 
     @property
     def prefer_dense_token_history(self) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from ..runtime import logger
-from . import traits
+from . import head_settings, traits
 from .formats.base import HEAD_KINDS, check_hidden_size, check_layers_read, head_kind
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ NAMES = {kind.method: kind.name for kind in HEAD_KINDS if kind.method}
 # A head that was trained for one draft, or a few, guesses the later ones poorly.
 DEFAULT_NUM_DRAFTS = {"mtp": 3, "eagle": 3, "eagle3": 5}
 # The architectures whose configs are known to describe their target.
-CHECKED = r"Eagle3?(Llama|Qwen3)ForCausalLM|DFlash2?DraftModel|Qwen3DSparkModel"
+CHECKED = r"(Eagle3?)?(Llama|Qwen3)ForCausalLM(Eagle3)?|DFlash2?DraftModel|Qwen3DSparkModel"
 
 
 class Head(NamedTuple):
@@ -70,6 +70,8 @@ def configure(spec: SpeculativeConfig, head: Head) -> None:
         spec.model = family.default_model(spec)
         if (num_modules := num_mtp_modules(spec.target_model_config)) > 1:
             num_drafts = num_modules
+    else:
+        head_settings.refuse_unserved(hf_config)
     spec.num_speculative_tokens = (
         spec.num_speculative_tokens or num_drafts or _block(spec, hf_config)
     )
@@ -105,14 +107,15 @@ def adopt(spec: SpeculativeConfig, options: dict[str, Any]) -> None:
     spec.volley_options = ({"acceptance": "rejection"} if keeps_rule else {}) | options
     Options.of(spec)
     refuse_unsupported(spec)
-    if re.fullmatch(CHECKED, spec.draft_model_config.architecture):
-        _check_fit(spec)
 
     # The speculators library trains only a head's windowed layers to be causal. vLLM makes them
     # all so, and is right again where the key is absent.
     draft = spec.draft_model_config.hf_config
     if draft.model_type == "speculators" and getattr(draft, "dflash_config", {}).get("causal"):
         del draft.dflash_config["causal"]
+    if re.fullmatch(CHECKED, spec.draft_model_config.architecture):
+        head_settings.translate(draft)
+        _check_fit(spec)
 
 
 def _check_fit(spec: SpeculativeConfig) -> None:
@@ -120,6 +123,11 @@ def _check_fit(spec: SpeculativeConfig) -> None:
     from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
     name, draft = NAMES[spec.method], spec.draft_model_config.hf_config
+    if spec.method == "dspark" and not getattr(draft, "markov_rank", None):
+        raise ValueError(
+            "The DSpark drafter's config has no markov_rank, and vLLM's DSpark needs a Markov "
+            "head. Choose another drafter."
+        )
     made_for = getattr(draft, "target_hidden_size", None) or draft.hidden_size
     check_hidden_size(name, made_for, spec.target_model_config)
     check_layers_read(name, get_eagle3_aux_layers_from_config(spec) or (), spec.target_model_config)

@@ -12,7 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
 
 from ..runtime import logger
-from . import traits
+from . import ranks, traits
 
 POSTERIOR = ("posterior_threshold", "posterior_alpha")
 Probability = Annotated[float, pydantic.Field(strict=True, ge=0, le=1)]
@@ -28,13 +28,16 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     posterior_alpha: Probability = 0.3
     copy_repeats: bool = True
     target_features: bool = True
+    single_tenant: pydantic.StrictBool
 
     @classmethod
     def of(cls, spec: Any) -> Options:
         given = getattr(spec, "volley_options", spec.speculator_options) or {}
         choices = _choices(traits.of_platform())
+        defaults = {name: values[0] for name, values in choices.items()}
+        defaults["single_tenant"] = hasattr(spec, "volley_is_offline")  # See `patch.usage`.
         try:
-            options = cls(**{name: values[0] for name, values in choices.items()} | given)
+            options = cls(**defaults | given)
         except pydantic.ValidationError as error:
             raise ValueError(_explain(error.errors()[0])) from None
         for name, values in choices.items():
@@ -105,6 +108,12 @@ def refuse_unsupported(spec: Any) -> None:
     for in_use, what, fix in (
         (is_own and spec.draft_sample_method != "greedy", "draft_sample_method", remove),
         (is_own and spec.enable_adaptive_verification, "enable_adaptive_verification", remove),
+        # Drafts share the target's temperature, as they do its noise.
+        (
+            getattr(spec, "draft_temperature_scale", None) is not None,
+            "draft_temperature_scale",
+            remove,
+        ),
         (spec.use_local_argmax_reduction, "use_local_argmax_reduction", remove),
         (
             spec.target_parallel_config.enable_batch_sharded_sampling,
@@ -117,13 +126,22 @@ def refuse_unsupported(spec: Any) -> None:
 
 
 def _needs_a_fixed_length(spec: Any) -> str | None:
-    for name in ("enable_adaptive_verification", "prefill_context_kv_only"):
-        if getattr(spec, name):
+    for name in (
+        "enable_adaptive_verification",
+        "prefill_context_kv_only",
+        "prefill_skip_draft_verification",
+    ):
+        if getattr(spec, name, False):
             return name
     if spec.num_speculative_tokens_per_batch_size:
         return "num_speculative_tokens_per_batch_size"
-    if spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe:
+    parallel = spec.target_parallel_config
+    if ranks.share_experts(spec):
         return "a mixture of experts under data parallelism, whose ranks wait for each other"
+    if ranks.each_has_a_scheduler(parallel):
+        return "external_launcher, where each rank plans for itself and all must agree"
+    if parallel.pipeline_parallel_size > 1:
+        return "pipeline parallelism, where a step's time does not show what its batch cost"
     return None
 
 

@@ -10,7 +10,7 @@ from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
@@ -146,6 +146,8 @@ class ModelProposer(Proposer, StandaloneARSpeculator):
     def attn_vllm_config(self) -> VllmConfig:
         """Attention backends size their graphs' buffers for the target. A drafter has more rows."""
         config = copy.copy(super().attn_vllm_config)
+        # With a kv_cache_dtype of its own, that has a copy from before the cache's layout was set.
+        config.cache_config = DraftModelSpeculator.attn_vllm_config.fget(self).cache_config
         if config.compilation_config.cudagraph_mode:
             compilation = config.compilation_config = copy.copy(config.compilation_config)
             compilation.max_cudagraph_capture_size = max(

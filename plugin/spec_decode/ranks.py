@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..runtime import logger
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, SpeculativeConfig
+    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
 
 
 def choose_size(spec: SpeculativeConfig, *, splits: bool) -> None:
@@ -39,6 +39,16 @@ def _indivisible(draft: ModelConfig, size: int) -> str | None:
     if kv_heads % size and size % kv_heads:  # Devices may hold copies of one.
         return f"{kv_heads} KV heads"
     return f"an MLP width of {width}" if isinstance(width, int) and width % size else None
+
+
+def share_experts(spec: SpeculativeConfig) -> bool:
+    """Whether data-parallel ranks run in lockstep. Those of a dense model are separate engines."""
+    return spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe
+
+
+def each_has_a_scheduler(parallel: ParallelConfig) -> bool:
+    """Such ranks must all decide alike, so no decision may follow the clock."""
+    return parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
 
 
 def is_replicated(spec: SpeculativeConfig) -> bool:

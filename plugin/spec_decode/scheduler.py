@@ -1,6 +1,8 @@
 """vLLM's scheduler, which tells the planner about each step and carries out its plan."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from vllm.logger import init_logger
@@ -11,7 +13,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from ..runtime import logger
-from . import graph_sizes, in_use, spec, traits, transport
+from . import graph_sizes, in_use, ranks, spec, traits, transport
 from .answers import Answers
 from .drafters.base import Needs
 from .options import switched_off
@@ -27,25 +29,34 @@ VLLM_DRAFTER = Needs(target_features=True)
 
 class Scheduler(scheduler.Scheduler):
     dynamic_sd_lookup: list[int] | None
+    num_spec_tokens: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Without a table of K, vLLM pads a prompt's last token with K rows that nothing drafted,
         # and returns those rows among the prompt's log-probabilities.
+        has_table, transfer = bool(self.dynamic_sd_lookup), self.vllm_config.kv_transfer_config
         fixed = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
         self.dynamic_sd_lookup = self.dynamic_sd_lookup or fixed
-        self.needs = VLLM_DRAFTER
+        found = None
         if in_use(self.vllm_config):
-            self.needs = spec.DraftSpec.of(self.vllm_config.speculative_config).needs
-        self.planner = self._make_planner()
-        self.answers = Answers() if self.needs.earlier_answers else None
+            found = spec.DraftSpec.of(self.vllm_config.speculative_config)
+        self.needs = found.needs if found else VLLM_DRAFTER
+        self.planner = self._make_planner(is_vllms_speculator=not (found and found.drafter))
+        is_decode_instance = transfer is not None and transfer.is_kv_consumer
+        self.pads_arrivals = is_decode_instance and self.planner.setup.graph_rows and not has_table
+        # The last plan's K, and the requests that want their prompts' log-probabilities.
+        self.latest_k, self.scoring_prompts = 0, set[str]()
+        self.answers = None
+        if found and self.needs.earlier_answers:
+            self.answers = Answers(found.options.single_tenant)
         # How many of its drafts each request may have scored, by the last plan that included it.
         self.draft_lengths: dict[str, int] = {}
         self.last_output_time = 0.0
         # The last step, until its drafts come with what they took.
         self.priced_step: values.StepRecord | None = None
 
-    def _make_planner(self) -> Planner:
+    def _make_planner(self, is_vllms_speculator: bool) -> Planner:
         config, settings, needs = self.vllm_config, self.vllm_config.speculative_config, self.needs
         groups = {
             index: group
@@ -66,6 +77,8 @@ class Scheduler(scheduler.Scheduler):
             graph_rows=max((n * rows for n, rows in graph_sizes.of_target(config)), default=0),
             always_drafts_all=needs.always_drafts_all,
             trims=spec.trims(config),
+            # Volley's own drafters join no data-parallel collective.
+            drafts_in_lockstep=is_vllms_speculator and ranks.share_experts(settings),
         )
         group_ids = list(groups)
 
@@ -80,7 +93,29 @@ class Scheduler(scheduler.Scheduler):
             if request.spec_token_ids:
                 length = self.draft_lengths.get(request.request_id, 0)
                 request.spec_token_ids = request.spec_token_ids[:length]
-        return super().schedule(*args, **kwargs)
+        with self._padding_arrivals():
+            return super().schedule(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _padding_arrivals(self) -> Iterator[None]:
+        """Within it, vLLM pads a request that arrives with one token left to the batch's K.
+
+        On a decode instance every request arrives so, and would take the batch out of its graph.
+        """
+        if not (self.pads_arrivals and self.latest_k) or self.scoring_prompts:
+            yield
+            return
+        settings = self.num_spec_tokens, self.dynamic_sd_lookup
+        self.num_spec_tokens, self.dynamic_sd_lookup = self.latest_k, None
+        try:
+            yield
+        finally:
+            self.num_spec_tokens, self.dynamic_sd_lookup = settings
+
+    def add_request(self, request: Request) -> None:
+        if getattr(request.sampling_params, "prompt_logprobs", None) is not None:
+            self.scoring_prompts.add(request.request_id)
+        super().add_request(request)
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         if scheduler_output.num_scheduled_tokens:
@@ -88,7 +123,7 @@ class Scheduler(scheduler.Scheduler):
             if self.answers:
                 plan = self.answers.add_to(plan, self.requests)
             self.draft_lengths.update(plan.lengths, **dict.fromkeys(plan.padded, plan.num_drafts))
-            scheduler_output.num_spec_tokens_to_schedule = plan.num_drafts
+            scheduler_output.num_spec_tokens_to_schedule = self.latest_k = plan.num_drafts
             transport.attach_plan(scheduler_output, plan)
         super()._update_after_schedule(scheduler_output)
 
@@ -156,9 +191,12 @@ class Scheduler(scheduler.Scheduler):
         return values.StepRecord(plan, seconds, verdicts)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        is_aborted = request.status == RequestStatus.FINISHED_ABORTED
+        # Only the server sees a stop string, and it ends that request with an abort.
+        has_stop_strings = bool(request.sampling_params and request.sampling_params.stop)
+        is_aborted = request.status == RequestStatus.FINISHED_ABORTED and not has_stop_strings
         self.planner.finish(request.request_id, None if is_aborted else request.num_output_tokens)
         self.draft_lengths.pop(request.request_id, None)
+        self.scoring_prompts.discard(request.request_id)
         if self.answers and not is_aborted:
             self.answers.finish(request)
         return super()._free_request(request, *args, **kwargs)

@@ -4,6 +4,7 @@ vLLM's loader leaves a missing matrix uninitialised and trims one that is too la
 would change the text, so the only sign would be a server that is slower than it should be.
 """
 
+import re
 from pathlib import Path
 
 from vllm.config import ModelConfig, VllmConfig
@@ -34,6 +35,25 @@ def check(drafter: Format, vllm_config: VllmConfig) -> None:
                 f"In the {drafter.name} drafter {draft.model}, {name} has the shape "
                 f"{list(found[name])}, but its config implies {list(shape)}. {FIX}."
             )
+
+
+def check_mtp(vllm_config: VllmConfig) -> None:
+    """Fine-tuning and quantization tools often leave out the head that the config names."""
+    spec, target = vllm_config.speculative_config, vllm_config.model_config
+    draft, loader = spec.draft_model_config, get_model_loader(get_draft_load_config(vllm_config))
+    if (spec.method, draft.model) != ("mtp", target.model) or not isinstance(
+        loader, DefaultModelLoader
+    ):
+        return
+    # A head has one of these names, or is the layer after the target's last.
+    depth = target.get_total_num_hidden_layers()
+    own = re.compile(rf"mtp|next_?n|multi_token|draft|(?<!experts)\.{depth}\.", re.I)
+    if not any(map(own.search, _read(loader, draft))):
+        raise ValueError(
+            f"The config of {target.model} names an MTP head, but its weights were saved without "
+            'it. Serve a checkpoint that has the head, or set "model" to another drafter, such as '
+            '"suffix", with "method": "volley".'
+        )
 
 
 def _read(loader: DefaultModelLoader, draft: ModelConfig) -> Shapes:

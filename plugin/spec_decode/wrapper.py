@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import (
 )
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
-from . import graph_sizes, spec, startup, traits
+from . import graph_sizes, spec, startup, traits, weights
 from .options import Options
 from .sampling import DraftSampler
 
@@ -31,6 +31,7 @@ class Wrapper(DraftModelSpeculator):
     def take_over(self) -> None:
         if self.vllm_config.watermark_config is not None:
             raise ValueError("The volley method does not support watermarks. Drop their config.")
+        weights.check_mtp(self.vllm_config)
         rule = Options.of(self.speculative_config).acceptance
         self.sampler = DraftSampler(rule, self.vllm_config, self.device)
         self.draft_logits, self.use_draft_logits = self.sampler.draft_logits, False

@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 
+from tests.cache import cached, version_of
 from tests.kernels.builds import ROOT
 from vllm_volley.backends.ascend import stack
 
@@ -27,17 +28,18 @@ PACKAGES = {
 }
 
 
-def install(name, folder):
-    uv = Path(sys.executable).with_name("uv")
-    command = [uv, "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
-    with tempfile.TemporaryDirectory() as wheels:
-        if CPU_TORCH in PACKAGES[name]:
-            _download_cpu_torch(wheels)
-        command += ["--find-links", wheels, "--target", folder / name]
-        subprocess.run([*command, *PACKAGES[name]], check=True)
-    if CPU_TORCH in PACKAGES[name]:
-        shutil.copy(HERE / "without_cuda.py", folder / name / "sitecustomize.py")
-    return folder / name
+def install(name):
+    def fill(folder):
+        uv = Path(sys.executable).with_name("uv")
+        command = [uv, "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
+        with tempfile.TemporaryDirectory() as wheels:
+            if CPU_TORCH in PACKAGES[name]:
+                _download_cpu_torch(wheels)
+                shutil.copy(HERE / "without_cuda.py", folder / "sitecustomize.py")
+            command += ["--find-links", wheels, "--target", folder]
+            subprocess.run([*command, *PACKAGES[name]], check=True)
+
+    return cached(name, fill, PACKAGES[name], HERE / "without_cuda.py")
 
 
 def _download_cpu_torch(folder):
@@ -48,18 +50,31 @@ def _download_cpu_torch(folder):
         stop(f"pip cannot find {CPU_TORCH}. Set PIP_EXTRA_INDEX_URL to PyTorch's CPU index.")
 
 
-def _against_torch(real, source, library, *flags):
-    command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-isystem{real}/torch/include", *flags]
+def _device(folder, real):
+    includes = "torch/include", "torch_npu/include", "torch_npu/include/third_party/acl/inc"
+    command = ["g++", "-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libtorch_npu.so"]
+    command += [*(f"-isystem{real}/{path}" for path in includes), HERE / "stand_in/device.cpp"]
     links = f"-L{real}/torch/lib", "-lc10", "-ltorch_cpu"
-    subprocess.run([*command, source, "-o", library, *links], check=True)
+    subprocess.run([*command, "-o", folder / "libtorch_npu.so", *links], check=True)
+
+
+def _ascend_c(folder, real):
+    """As `pip install` builds it: the binding is compiled and linked against the real torch_npu."""
+    with mock.patch.object(sys, "path", [str(real), *sys.path]):
+        build = runpy.run_path(str(ROOT / "csrc/ascend/build.py"))["build"]
+        build(str(HERE / "emulation/bisheng"), folder / "_kernels.so")
 
 
 def stand_in(folder, real):
-    """Builds it in `folder`, and returns the variables of a process that has it for torch_npu."""
-    headers = [f"-isystem{real}/torch_npu/include{path}" for path in ("", "/third_party/acl/inc")]
-    library = folder / "libtorch_npu.so"
-    flags = f"-Wl,-soname,{library.name}", *headers
-    _against_torch(real, HERE / "stand_in/device.cpp", library, *flags)
+    """Puts it in `folder`, and returns the variables of a process that has it for torch_npu."""
+
+    def fill(built):
+        _ascend_c(built, real)
+        _device(built, real)
+
+    sources = ROOT / "csrc", HERE / "emulation", HERE / "stand_in/device.cpp"
+    built = cached("stand-in", fill, *sources, str(real), version_of("g++"))
+    shutil.copytree(built, folder, dirs_exist_ok=True)
     return {
         "VOLLEY_BACKEND": "ascend",
         "PYTHONPATH": f"{HERE}/stand_in:{real}",
@@ -77,13 +92,6 @@ def with_triton_ascend(variables, triton):
     """
     first, rest = variables["PYTHONPATH"].split(":", 1)
     return variables | {"PYTHONPATH": f"{first}:{triton}:{rest}", "TRITON_INTERPRET": "0"}
-
-
-def ascend_c(folder, real):
-    """As `pip install` builds it: the binding is compiled and linked against the real torch_npu."""
-    with mock.patch.object(sys, "path", [str(real), *sys.path]):
-        build = runpy.run_path(str(ROOT / "csrc/ascend/build.py"))["build"]
-        build(str(HERE / "emulation/bisheng"), folder / "_kernels.so")
 
 
 def _stubs(library, answers):

@@ -16,18 +16,17 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def real(folder):
-    return builds.install("npu", folder)
+def real():
+    return builds.install("npu")
 
 
 @pytest.fixture(scope="session")
-def triton_ascend(folder):
-    return builds.install("triton", folder)
+def triton_ascend():
+    return builds.install("triton")
 
 
 @pytest.fixture(scope="session")
 def stand_in(folder, real):
-    builds.ascend_c(folder, real)
     return builds.stand_in(folder, real)
 
 

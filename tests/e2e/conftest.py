@@ -4,11 +4,10 @@ import tempfile
 
 import pytest
 from vllm import EngineArgs
-from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.utils import system_utils
 
-from tests.models import make_tiny
+from tests.models import inspect_models_in_this_process, make_tiny
 
 
 @pytest.fixture(scope="session")
@@ -25,9 +24,8 @@ def start_engines_quickly():
     if not current_platform.is_cuda():
         # Having looked for a GPU, torch would make engines spawn their workers.
         system_utils.cuda_is_in_bad_fork = lambda: False
-        # For fear of that, vLLM also spends ten seconds on a process to inspect each model class.
-        registry._run_in_subprocess = lambda inspect: inspect()
-        # And as long as a whole start on collecting, as it stops, the objects that it inherited.
+        inspect_models_in_this_process()
+        # An engine would take as long as a whole start to collect, as it stops, what it inherited.
         gc.unfreeze = lambda: None
     with tempfile.TemporaryDirectory() as folder:
         config = EngineArgs(make_tiny(folder), skip_tokenizer_init=True).create_engine_config()

@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import os
-import zlib
 from pathlib import Path
 
 import torch
@@ -11,9 +9,9 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import heads, wrapped_heads
+from tests.cache import cached
 from tests.models import GLM, TINY
 
-TRAINED = Path(__file__).parents[2] / "build/trained"
 K = 8
 LENGTH = 48
 # A text counts up or down round these tokens, so the newest token alone does not tell the next.
@@ -26,18 +24,14 @@ def texts(count):
 
 
 def train(name, model, logits_and_labels, steps):
-    """Suites run in processes of their own, so they share what they have trained through files."""
-    sources = b"".join(
-        Path(it).read_bytes() for it in (__file__, heads.__file__, wrapped_heads.__file__)
-    )
-    file = TRAINED / f"{name}-{zlib.crc32(sources + repr((TINY, GLM)).encode())}.pt"
-    if not file.exists():
+    def fill(folder):
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             _optimise(model, logits_and_labels, steps)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(list(model.parameters()), partial := file.with_suffix(f".{os.getpid()}"))
-        partial.replace(file)
+        torch.save(list(model.parameters()), folder / "weights.pt")
+
+    sources = Path(heads.__file__), Path(wrapped_heads.__file__)
+    file = cached(f"trained-{name}", fill, *sources, TINY, GLM) / "weights.pt"
     for weight, trained in zip(model.parameters(), torch.load(file), strict=True):
         weight.data = trained.data
     return model

@@ -125,9 +125,9 @@ def schedule_as_on_a_gpu(monkeypatch):
         config.scheduler_config.async_scheduling = True
         install(config)
 
-    def plan_for_graphs(scheduler):
+    def plan_for_graphs(scheduler, **arguments):
         with as_on_a_gpu(scheduler.vllm_config):
-            return make_planner(scheduler)
+            return make_planner(scheduler, **arguments)
 
     monkeypatch.setattr(engine, "install_scheduler", install_async)
     if ON_CPU:

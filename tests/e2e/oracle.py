@@ -1,9 +1,12 @@
 """Decoding and drafting in plain transformers, in float32."""
 
 import functools
+from importlib.metadata import version
 
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
+
+from tests.cache import cached
 
 
 @functools.lru_cache(maxsize=3)
@@ -38,6 +41,16 @@ def greedy_batch(model, prompts, count):
 def pard_drafts(model, context, count):
     masks = [load(model).config.pard_token] * (count - 1)
     return load(model)(torch.tensor([context + masks])).logits[0, -count:].argmax(-1).tolist()
+
+
+def published_answers(name, prompts, count):
+    """`greedy_batch` of a model on the hub, which takes long enough to be worth keeping."""
+
+    def fill(folder):
+        torch.save(greedy_batch(name, prompts, count), folder / "answers.pt")
+
+    inputs = name, prompts, count, version("transformers"), version("torch")
+    return torch.load(cached("answers", fill, *inputs) / "answers.pt")
 
 
 def pard_acceptance(model, prompts, answers, count):

@@ -1,5 +1,6 @@
 """A worker extension that records each draft step, and can steer it."""
 
+import contextlib
 import inspect
 import itertools
 import random
@@ -16,8 +17,12 @@ from vllm.v1.worker.utils import AttentionGroup
 from tests.e2e import graphs
 
 
+@contextlib.contextmanager
 def counted(kind, method):
-    return mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))
+    calls = mock.Mock(side_effect=getattr(kind, method))
+    # A function binds `self`. Asking for that by autospec would take longer than the step.
+    with mock.patch.object(kind, method, lambda *args, **kwargs: calls(*args, **kwargs)):
+        yield calls
 
 
 class DraftSpy:

@@ -22,7 +22,6 @@ def layout(value):
     return {("float" if value is None else type(value).__name__,)}
 
 
-@pytest.mark.long
 def test_a_stopped_run_reports_its_finished_loads_and_leaves_no_process(tmp_path):
     require_devices({"tensor_parallel_size": 2})
     model = add_tokenizer(make_tiny(tmp_path / "model"))

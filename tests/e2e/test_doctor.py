@@ -46,11 +46,12 @@ def test_a_sound_install_and_pair_pass_every_check_with_no_weights_there(tmp_pat
     assert found["models", "target's weights"].startswith("not checked")
 
 
-def findings(target, draft=None, tensor_parallel_size=1, data_parallel_size=1):
+def findings(target, draft=None, tensor_parallel_size=1, data_parallel_size=1, flags=()):
     from vllm_volley.cli import fit  # It imports vLLM's runner, which must follow the stand-ins.
 
     sizes = {"tensor_parallel_size": tensor_parallel_size, "data_parallel_size": data_parallel_size}
-    return list(fit.check(Namespace(target=target, draft=draft, max_model_len=None, **sizes)))
+    given = {"target": target, "draft": draft, "max_model_len": None, "engine_flags": flags}
+    return list(fit.check(Namespace(**given, **sizes)))
 
 
 def failures(*arguments, **sizes):
@@ -80,9 +81,10 @@ def test_a_layer_that_the_engine_refuses_fails_in_the_same_words(
     assert problem.startswith(f"The {role} {paths[role]} cannot run.")
     assert f"does not support {what}" in problem
     spec = {"method": "volley", "model": paths["drafter"]}
-    with pytest.raises(RuntimeError), engine(paths["target"], speculative_config=spec):
+    refusals = RuntimeError, ValueError  # From the worker, and from the config.
+    with pytest.raises(refusals) as error, engine(paths["target"], speculative_config=spec):
         pass
-    assert problem in "".join(capfd.readouterr())
+    assert problem in "".join([*capfd.readouterr(), str(error.value)])
 
 
 @cpu_only
@@ -174,7 +176,7 @@ def test_a_torch_that_ends_its_process_is_reported_without_the_secret_it_prints(
     )
     result = volley("doctor", PYTHONPATH=str(tmp_path), HF_TOKEN="correct-horse")
     assert result.returncode == 1
-    assert "(supported: 0.35.x)" in result.stdout
+    assert "(supported: 0.35 and 0.36; on Ascend, 0.35)" in result.stdout
     assert "stopped with status -6. https://***@hub.invalid ***\n" in result.stdout
 
 

@@ -7,22 +7,26 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 
 import pytest
 
+from tests.cache import CACHE
 from tests.e2e import oracle
 from tests.kernels.builds import ROOT
 from tests.models import make_tiny
 
+VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 SERVE = """
 import sys, vllm_volley
 from vllm import LLM, SamplingParams
 assert vllm_volley.__file__.startswith(sys.prefix)
 spec = {"method": "volley", "model": sys.argv[1]}
-llm = LLM(sys.argv[1], skip_tokenizer_init=True, dtype="float32", speculative_config=spec)
-(result,) = llm.generate({"prompt_token_ids": [1, 2]}, SamplingParams(temperature=0, max_tokens=9))
+llm = LLM(sys.argv[1], skip_tokenizer_init=True, disable_log_stats=False, speculative_config=spec)
+(result,) = llm.generate({"prompt_token_ids": [1, 2]}, SamplingParams(temperature=0, max_tokens=40))
 print("tokens", list(result.outputs[0].token_ids))
+assert any(it.value for it in llm.get_metrics() if it.name.endswith("num_accepted_tokens"))
 """
 
 WHEN_OFF = """
@@ -39,8 +43,10 @@ assert not registered_speculative_methods()
 
 
 def run(*command, cwd, **variables):
-    # No variable that Volley reads is set unless a test sets it.
+    # No variable that the installed Volley reads is set unless a test sets it.
     env = {key: it for key, it in os.environ.items() if not key.startswith(("VOLLEY_", "OMP_"))}
+    # It goes by the sources that arrive, so a file left out of a package still fails the build.
+    env["VOLLEY_BUILD_CACHE"] = str(CACHE)
     return subprocess.run(
         command, cwd=cwd, env=env | variables, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
@@ -51,15 +57,6 @@ def source(tmp_path, pytestconfig):
     """The project as a fresh clone would have it."""
     ignored = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
     return shutil.copytree(pytestconfig.rootpath, tmp_path / "source", ignore=ignored)
-
-
-@pytest.fixture(autouse=True)
-def _unoptimised(tmp_path, monkeypatch):
-    """It compiles in a fraction of the time. Every other test runs the optimised kernels."""
-    compiler = tmp_path / "compiler"
-    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
-    compiler.chmod(0o755)
-    monkeypatch.setenv("CXX", str(compiler))
 
 
 def wheel(source):
@@ -74,7 +71,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.long)])
+@pytest.mark.parametrize("package", [wheel, git_url])
 def test_install_adds_only_volley_and_serves_with_speculation(package, source, tmp_path):
     home = tmp_path / "env"
     venv.create(home, with_pip=True)
@@ -91,9 +88,10 @@ def test_install_adds_only_volley_and_serves_with_speculation(package, source, t
     assert {name.split("-")[0] for name in set(os.listdir(site)) ^ before} == {"vllm_volley"}
     has_nvcc = runpy.run_path(str(ROOT / "csrc/cuda/build.py"))["find_compiler"]() is not None
     assert any(site.glob("vllm_volley/ops/cuda/_kernels*")) == (has_nvcc and package is wheel)
+    assert run(home / "bin/volley", "--version", cwd=home).split()[:2] == ["volley", VERSION]
     model = make_tiny(tmp_path / "model")
     output = run(python, "-c", SERVE, model, cwd=home)
-    assert f"tokens {oracle.greedy_tokens(model, [1, 2], 9)}" in output
+    assert f"tokens {oracle.greedy_tokens(model, [1, 2], 40)}" in output
     line = (
         r"Volley: \w+ backend, \w+ kernels.*, sequential drafter.*, K up to 1?5, exact acceptance"
     )
@@ -107,7 +105,7 @@ def test_a_missing_compiler_is_named(source):
     result = subprocess.run(
         [sys.executable, "setup.py", "build_ext"],
         cwd=source,
-        env=os.environ | {"CC": "absent-cc", "CXX": "absent-c++"},
+        env=os.environ | {"CC": "absent-cc", "CXX": "absent-c++", "CUDACXX": ""},
         capture_output=True,
         text=True,
     )

@@ -54,7 +54,7 @@ def test_serve_speculates_and_reports_its_k(written, tmp_path):
     _, _, target, flag, config = written("vllm serve")
     assert flag == "--speculative-config"
     (url, address), template = local_address(), "--chat-template={{ messages[0].content }}"
-    with launched(target, json.loads(config), *address, template) as process:
+    with launched(target, json.loads(config), *address, template, is_forked=False) as process:
         wait_for(url, process)
         body = json.dumps({"prompt": "Hello", "max_tokens": 40, "ignore_eos": True}).encode()
         headers = {"Content-Type": "application/json"}
@@ -80,7 +80,7 @@ def test_bench_gives_a_table_a_report_and_a_plot(written, tmp_path):
     for load in report["loads"]:
         assert (load["same_text"], load["off"]["tokens_per_step"]) == (1, 1)
         assert sum(load["step_split"].values()) == pytest.approx(1)
-        assert f"{load['gain']:.2f}x" in table
+        assert f"{min(load['gain'], load['gain_in_steps']):.2f}x" in table
     assert any(load["on"]["tokens_per_step"] > 1 for load in report["loads"])
     assert ("--speculative-config" in table) == (report["recommended"] is not None)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

@@ -1,9 +1,11 @@
 """One check of a drafter that is often right, for any backend and any layout of ranks."""
 
+import numpy as np
 from vllm import SamplingParams
 
 from tests.e2e import counting
-from tests.e2e.engines import acceptance, generate, greedy, tokens_of
+from tests.e2e.engines import counter, generate, greedy, tokens_of
+from vllm_volley.spec_decode.spec import DraftSpec
 
 KINDS = *counting.HEADS, "suffix"
 
@@ -18,13 +20,27 @@ def plain(params):
     return params
 
 
+def drafts(llm):
+    return np.array(
+        [counter(llm, f"spec_decode_num_{it}_tokens") for it in ("accepted", "verified")]
+    )
+
+
 def check_text_and_acceptance(llm, count=24, length=28):
     """Greedy text is known. Returns the seeded text, which must be that of undrafted requests."""
+    is_suffix = DraftSpec.of(llm.llm_engine.vllm_config.speculative_config).needs.earlier_answers
+    if is_suffix:  # Prompts are not stored, so the first drafts of each answer are wasted.
+        length = 28
     prompts, answers = (it[:count] for it in counting.prompts_and_answers())
     params = seeded(count, length)
-    # This comes first, so that a suffix drafter has answers to go on.
     expected = tokens_of(generate(llm, prompts, list(map(plain, params))))
+    if is_suffix:
+        # It needs answers to go on, and those that were switched off have left none.
+        assert tokens_of(generate(llm, prompts, params)) == expected
+        generate(llm, prompts, greedy(length))
+    before = drafts(llm)
     assert tokens_of(generate(llm, prompts, params)) == expected
     assert tokens_of(generate(llm, prompts, greedy(length))) == [it[:length] for it in answers]
-    assert acceptance(llm) > 0.7
+    accepted, verified = drafts(llm) - before
+    assert accepted / verified > 0.7, (accepted, verified)
     return expected

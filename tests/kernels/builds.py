@@ -5,16 +5,26 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.cache import cached, version_of
+
 ROOT = Path(__file__).parents[2]
 SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
-def emulated_cuda(folder, *flags, sources=ROOT / "csrc/cuda"):
-    library = Path(folder) / "emulated.so"
+def compiled(name, command, *inputs):
+    """The output of a compiler's command, which may read `csrc/` and the emulations."""
+
+    def fill(folder):
+        subprocess.run([*command, "-o", folder / name], cwd=ROOT, check=True)
+
+    inputs += ROOT / "csrc", ROOT / "tests/kernels/emulation", version_of(command[0])
+    return cached(Path(name).stem, fill, list(map(str, command)), *inputs) / name
+
+
+def emulated_cuda(*flags, sources=ROOT / "csrc/cuda"):
     command = ["g++", "-std=c++17", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
-    command += [f"-I{ROOT}/tests/kernels/emulation", "-o", library, "-x", "c++"]
-    subprocess.run([*command, *sorted(sources.glob("*.cu"))], check=True)
-    return str(library)
+    command += [f"-I{ROOT}/tests/kernels/emulation", "-x", "c++", *sorted(sources.glob("*.cu"))]
+    return str(compiled("emulated.so", command, sources))
 
 
 def sanitized():

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from tests.kernels.stub_gpu import configure  # isort: skip
+from tests.kernels.stub_gpu import become, configure  # isort: skip
 
 import torch
 import vllm.platforms
@@ -35,6 +35,31 @@ def device_of(worker_class, config, rank):
     with mock.patch.multiple(torch.accelerator, **opening), contextlib.suppress(InterruptedError):
         worker.init_device()
     return str(opening["set_device_index"].call_args.args[0])
+
+
+def check_features(target, folder):
+    """Speculation beside those features of vLLM's that only CUDA has."""
+    from vllm.usage.usage_lib import UsageContext
+
+    from vllm_volley.spec_decode.spec import widths
+
+    pard = {"method": "volley", "model": str(folder / "pard")}
+    assert widths(configure(target, speculative_config=pard, pipeline_parallel_size=2)) == [5]
+    for gpu in ("A100", "H100"):
+        become(gpu)
+        config = configure(
+            target, UsageContext.OPENAI_API_SERVER, speculative_config=pard, enable_lora=True
+        )
+        assert widths(config)[-1] == 7
+    for spec, kept in (pard, ["draft.*"]), (pard | {"model": target}, ["draft.*"]), (None, []):
+        with mock.patch.object(vllm.platforms.current_platform, "is_cumem_allocator_available"):
+            config = configure(target, speculative_config=spec, enable_sleep_mode=True)
+        assert config.model_config.sleep_preserve_parameter_names == kept
+    plain, ours = (configure(target, speculative_config=it) for it in (None, pard))
+    sizes = plain.compilation_config.cudagraph_capture_sizes
+    piecewise = ours.compilation_config.prefill_cudagraph_capture_token_sizes
+    assert set(sizes) <= set(piecewise), (sizes, piecewise)
+    assert ours.speculative_config.speculator_config.parallel_drafting
 
 
 def main(folder):
@@ -76,6 +101,8 @@ def main(folder):
         spec = {"method": "volley", "model": target, "speculator_options": given}
         with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
             assert widths(configure(target, speculative_config=spec)) == [5]
+
+    check_features(target, folder)
 
     from vllm_volley.backends.cuda.worker import CudaWorker
 

@@ -12,7 +12,6 @@ import struct
 import subprocess
 import tempfile
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,8 +90,7 @@ class Emulator:
         return {None: None, ctypes.c_char_p: text.rstrip(b"\0"), ctypes.c_int64: result}[returns]
 
 
-folder = Path(os.environ["ARM_BUILD"])
-emulator = Emulator(folder / "server", folder / "kernels.so")
+emulator = Emulator(os.environ["ARM_SERVER"], os.environ["ARM_KERNELS"])
 remote = {
     f"volley_{name}": partial(emulator.call, name, returns)
     for name, (returns, _) in library._SIGNATURES.items()

@@ -27,6 +27,9 @@ def become(gpu):
 def configure(target, usage=None, **arguments):
     from vllm import EngineArgs
 
+    from tests.models import inspect_models_in_this_process
+
+    inspect_models_in_this_process()  # Another would not believe in the GPU.
     return EngineArgs(target, skip_tokenizer_init=True, **arguments).create_engine_config(usage)
 
 

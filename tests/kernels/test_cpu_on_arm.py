@@ -4,7 +4,6 @@ import platform
 import re
 import runpy
 import shutil
-import subprocess
 from unittest import mock
 
 import pytest
@@ -26,24 +25,26 @@ pytestmark = [
 ]
 
 
-def build(folder):
+def build():
     """With the sources and flags that setup.py would use on an Arm machine."""
     with mock.patch("platform.machine", return_value="aarch64"), mock.patch("setuptools.setup"):
         (kernels,) = runpy.run_path("setup.py")["cpu_libraries"]()
     flags = [*kernels.extra_compile_args, *kernels.extra_link_args, "-shared", "-fPIC"]
-    subprocess.run([COMPILER, *flags, *kernels.sources, "-o", folder / "kernels.so"], check=True)
-    server = "tests/kernels/emulation/call_server.cpp"
-    subprocess.run([COMPILER, server, "-ldl", "-o", folder / "server"], check=True)
+    server = [COMPILER, "tests/kernels/emulation/call_server.cpp", "-ldl"]
+    return {
+        "ARM_KERNELS": builds.compiled("arm.so", [COMPILER, *flags, *kernels.sources]),
+        "ARM_SERVER": builds.compiled("arm_server", server),
+    }
 
 
-def test_every_kernel_case_passes_on_aarch64(tmp_path, monkeypatch):
+def test_every_kernel_case_passes_on_aarch64(monkeypatch):
     monkeypatch.chdir(builds.ROOT)
-    build(tmp_path)
     arguments = [f"tests/ut/test_{name}.py" for name in KERNEL_TESTS]
-    arguments += ["-q", "-p", "no:cacheprovider", "-p", "tests.kernels.on_arm"]
+    arguments += ["-q", "--pairs", "-p", "no:cacheprovider", "-p", "tests.kernels.on_arm"]
     arguments += ["-k", f"not ({' or '.join(LEFT_OUT)})"]
     code = f"import sys, pytest; sys.exit(pytest.main({arguments}))"
-    result = builds.python(code, ARM_BUILD=str(tmp_path))
+    result = builds.python(code, **build())
     assert result.returncode == 0, result.stdout + result.stderr
     assert "skipped" not in result.stdout
-    assert set(re.search("ran on Arm: (.*)", result.stdout)[1].split()) == set(library._SIGNATURES)
+    ran = set(re.search("ran on Arm: (.*)", result.stdout)[1].split())
+    assert set(library._SIGNATURES) - ran == {"hold_idle_threads"}  # It computes nothing.

@@ -2,7 +2,6 @@
 
 import contextlib
 import runpy
-import subprocess
 from unittest import mock
 
 import pytest
@@ -28,15 +27,13 @@ torch.ops.volley.batch_memcpy(*map(torch.tensor, copy))
 
 
 @pytest.fixture(scope="module")
-def run_checked(tmp_path_factory, pytestconfig):
+def run_checked():
     """Only the build that this CPU would choose, since each takes a minute or two."""
-    folder, root = tmp_path_factory.mktemp("sanitized"), pytestconfig.rootpath
-    with contextlib.chdir(root), mock.patch("setuptools.setup"):
+    with contextlib.chdir(builds.ROOT), mock.patch("setuptools.setup"):
         libraries = runpy.run_path("setup.py")["cpu_libraries"]()
     (kernels,) = (it for it in libraries if it.name.endswith(f"._{library.chosen()}"))
     flags = [*kernels.extra_compile_args, *builds.SANITIZERS, "-shared", "-fPIC"]
-    output = folder / f"_{library.chosen()}.so"
-    subprocess.run(["g++", *flags, *kernels.sources, "-o", output], cwd=root, check=True)
+    folder = builds.compiled(f"_{library.chosen()}.so", ["g++", *flags, *kernels.sources]).parent
     return lambda code: builds.python(WITH_BUILD, folder, code, **builds.sanitized())
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from tests.cache import cached, version_of
 from tests.kernels import builds, cases
 from vllm_volley import ops
 from vllm_volley.ops import cuda
@@ -52,17 +53,20 @@ gpu.main()
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
+def compiled():
     """With the nvcc of the toolkit that the pinned torch installs."""
     major = torch.version.cuda.split(".")[0]
     nvcc = Path(sysconfig.get_path("purelib")) / f"nvidia/cu{major}/bin/nvcc"
-    library = tmp_path_factory.mktemp("nvcc") / "kernels.so"
-    runpy.run_path(str(builds.ROOT / "csrc/cuda/build.py"))["build"](str(nvcc), library)
-    return str(library)
+
+    def fill(folder):
+        build = runpy.run_path(str(builds.ROOT / "csrc/cuda/build.py"))["build"]
+        build(str(nvcc), folder / "kernels.so")
+
+    return str(cached("nvcc", fill, builds.ROOT / "csrc", version_of(nvcc)) / "kernels.so")
 
 
-def test_the_cuda_source_passes_every_case_in_emulation_under_sanitizers(tmp_path):
-    library = builds.emulated_cuda(tmp_path, *builds.SANITIZERS)
+def test_the_cuda_source_passes_every_case_in_emulation_under_sanitizers():
+    library = builds.emulated_cuda(*builds.SANITIZERS)
     result = builds.python(EMULATE, library, "CASES + LARGE", **builds.sanitized())
     assert f"{len(cases.CASES + cases.LARGE)} cases passed" in result.stdout, result.stderr
 
@@ -71,7 +75,7 @@ def test_the_emulation_catches_a_missing_barrier(tmp_path):
     sources = shutil.copytree(builds.ROOT / "csrc", tmp_path / "csrc") / "cuda"
     text = (sources / "memcpy.cu").read_text()
     (sources / "memcpy.cu").write_text(text.replace("if (copy.overlaps()) __syncthreads();", ""))
-    library = Library(builds.emulated_cuda(tmp_path, "-O0", sources=sources))
+    library = Library(builds.emulated_cuda("-O0", sources=sources))
     with pytest.raises(AssertionError, match="shifts onto themselves"):
         cases.check(cases.CASES[: len(cases.COPIES)], library)
 
@@ -201,7 +205,7 @@ def test_every_case_passes_on_the_gpu_and_in_a_graph(kind, compiled):
     cases.check(cases.CASES + cases.LARGE, twins, "cuda", cases.in_a_graph)
 
 
-def test_the_gpu_command_needs_no_vllm_and_each_of_its_jobs_runs(tmp_path):
-    result = builds.python(REHEARSE, builds.emulated_cuda(tmp_path), CUDA_VISIBLE_DEVICES="")
+def test_the_gpu_command_needs_no_vllm_and_each_of_its_jobs_runs():
+    result = builds.python(REHEARSE, builds.emulated_cuda(), CUDA_VISIBLE_DEVICES="")
     assert result.stdout.split() == ["4", "4", "2", "[2,", "8]", "[2,", "8]"], result.stderr
     assert result.stderr.splitlines()[-1] == "This needs an NVIDIA GPU, and torch finds none."

@@ -79,6 +79,14 @@ def test_switched_off_requests_get_no_drafts_and_are_not_priced_as_if_they_did()
     assert (lengths["b"], lengths["c"]) == (0, 0)
 
 
+def test_in_lockstep_every_step_drafts_all_and_only_the_verified_lengths_vary():
+    planner = planner_with(2, 0, drafts_in_lockstep=True, catches_up=False)
+    off = decoding("off", switched_off=True)
+    steps = plan(planner, decoding("a"), off), plan(planner, decoding("a")), plan(planner, off)
+    assert [it.num_drafts for it in steps] == [4] * 3
+    assert [it.lengths for it in steps] == [{"a": 2, "off": 0}, {"a": 0}, {"off": 0}]
+
+
 def test_answers_are_expected_to_be_like_recent_ones_that_were_not_aborted():
     planner = planner_with()
     for _ in range(100):

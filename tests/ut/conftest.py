@@ -4,7 +4,7 @@ import pytest
 from vllm import EngineArgs
 
 from tests import heads
-from tests.models import make_tiny
+from tests.models import inspect_models_in_this_process, make_tiny
 from vllm_volley.ops import cpu
 from vllm_volley.ops.cpu import library
 
@@ -24,6 +24,7 @@ def instruction_set(request, monkeypatch):
 @pytest.fixture
 def configure(tmp_path):
     """Builds an engine's config. `drafter` is a tiny model's settings, or a head's checkpoint."""
+    inspect_models_in_this_process()
     folders = (tmp_path / str(index) for index in itertools.count())
 
     def configure(engine=(), drafter=None, **spec):

@@ -59,9 +59,19 @@ def report_of(*loads, complete=True):
         ({"gains": [3, 0.8, 2.5, 0.9]}, "unclear", "No advice: at concurrency 1 the timings"),
         ({"gains": [0.5, 1.4, 0.6, 1.5]}, "unclear", "No advice: at concurrency 1 the timings"),
         # Another program slowed the off side.
-        ({"gains": [2] * 4, "steps": 58}, "unexplained", "No advice: at concurrency 1"),
-        ({"gains": [2] * 4, "steps": 60, "drafts": 0}, "no_drafts", "was never tried"),
-        ({"gains": [0.8] * 4, "steps": 60, "drafts": 0}, "no_drafts", "was never tried"),
+        (
+            {"gains": [2] * 4, "steps": 58, "drafts": 50},
+            "unexplained",
+            "No advice: at concurrency 1",
+        ),
+        ({"gains": [2] * 4, "steps": 60, "drafts": 0}, "no_drafts", "chose not to draft"),
+        ({"gains": [0.8] * 4, "steps": 60, "drafts": 0}, "no_drafts", "chose not to draft"),
+        # The planner tried a few drafts, and then the timings are only noise.
+        (
+            {"gains": [0.5, 1.4, 0.6, 1.5], "steps": 59, "drafts": 3},
+            "no_drafts",
+            "chose not to draft",
+        ),
     ],
 )
 def test_advice_needs_a_gain_that_drafts_explain_outside_the_noise(measured, expected, advice):
@@ -69,7 +79,20 @@ def test_advice_needs_a_gain_that_drafts_explain_outside_the_noise(measured, exp
     assert only["verdict"] == expected
     assert result["recommended"] == (SPEC if expected == "faster" else None)
     assert advice in (text := report.table(result))
-    assert "(95% interval {:.2f} to {:.2f}, over 4 rounds)".format(*only["gain_interval"]) in text
+    interval = "(95% interval {:.2f} to {:.2f}, over 4 rounds)".format(*only["gain_interval"])
+    assert (interval in text) == (only["gain"] <= only["gain_in_steps"])
+
+
+def test_no_gain_is_printed_that_drafts_cannot_explain():
+    text = report.table(report_of(load([15.9] * 4, steps=30)))
+    assert "1 at a time: at most 2.00x" in text
+    assert "15.90x" not in text
+
+
+def test_shares_come_with_their_counts():
+    text = report.table(report_of(load([1] * 4, steps=59, drafts=2)))
+    assert "drafted in 8 of 232 decoding steps, and chose not to in the rest" in text
+    assert "by position: 50% (4/8)\n" in text
 
 
 def test_advice_names_only_the_loads_that_gained():

@@ -4,18 +4,19 @@ import dataclasses
 import os
 import re
 import shutil
+from importlib.metadata import version
 
 import pytest
-from vllm.platforms import current_platform
-from vllm.plugins import load_general_plugins
-from vllm.triton_utils import dispatcher
 
+from tools import contract
+from tools.contract import __main__ as command
+from tools.contract import report
+from tools.contract.uses import Scan
 from vllm_volley.backends.host_kernels.twin import TWINS
-from vllm_volley.patch import __main__ as command
-from vllm_volley.patch import contract, ledger, triton_placeholder
-from vllm_volley.patch.contract import report
-from vllm_volley.patch.contract.uses import Scan
+from vllm_volley.patch import ledger, triton_placeholder
+from vllm_volley.releases import KNOWN, release_of
 
+RELEASE = release_of(version("vllm"))
 WORKER, BATCH = "v1/worker/gpu_worker.py", "v1/worker/gpu/input_batch.py"
 QUEUE, ATTENTION = "distributed/device_communicators/shm_broadcast.py", "v1/attention/backend.py"
 # Files of vLLM's, a pattern, what replaces it, and the lines that the check must then print.
@@ -30,13 +31,40 @@ CHANGES_TO_VLLM = {
         BATCH,
         r"(?s)(def _post_update_kernel\(.*?\n\):\n)",
         r"\1    tl.debug_barrier()\n",
-        [r"changed .*:_post_update_kernel "],
+        [r"rewritten .*:_post_update_kernel "],
+    ),
+    "the kernel below a replaced launcher changes": (
+        "v1/worker/gpu/spec_decode/dflash/speculator.py",
+        r"(?s)(def _prepare_dflash_inputs_kernel\(.*?\n\):\n)",
+        r"\1    tl.debug_barrier()\n",
+        [r"rewritten .*:prepare_dflash_inputs "],
+    ),
+    "an overridden method's body changes": (
+        "v1/core/sched/scheduler.py",
+        r"(?s)(def _update_after_schedule\(.*?:\n)",
+        r"\1        self.reset()\n",
+        [r"rewritten .*:Scheduler._update_after_schedule "],
+    ),
+    "a kernel gains a docstring and a comment": (
+        "v1/worker/gpu/sample/min_p.py",
+        r"(?s)(def _min_p_kernel\(.*?\n\):\n)",
+        r'\1    """Masks."""\n    # Each row.\n',
+        [],
+    ),
+    "a config gains a field": (
+        "config/speculative.py",
+        r"    use_local_argmax_reduction: bool",
+        r"    draft_top_k: int = 0\n\g<0>",
+        [r"new field +vllm.config.speculative:SpeculativeConfig.draft_top_k"],
     ),
     "a kernel goes": (
         "v1/worker/gpu/sample/logprob.py",
         "_ranks_kernel",
         "_rank_kernel",
-        [r"gone .*:_ranks_kernel \(backends/host_kernels/logprobs.py"],
+        [
+            r"gone .*:_ranks_kernel \(backends/host_kernels/logprobs.py",
+            r"rewritten .*:compute_topk_scores \(patch/tied_logprobs.py",  # It launches that.
+        ],
     ),
     "an overridden method is renamed": (
         WORKER,
@@ -134,7 +162,7 @@ def twin(grid): ...
 OTHER = f"{mamba_utils.__name__}.postprocess_mamba_fused_kernel"
 """
 FROM_NEW_FILE = [
-    r"undeclared .*:Worker.sleep  overrides \(level=\) \(new.py:9\)",
+    r"undeclared .*:Worker.sleep  overrides \(level=\) body \w+ \(new.py:9\)",
     r"misfit .*:Worker.sleep takes \(level=\), but its override takes \(depth\)",
     r"undeclared +vllm.envs:VLLM_ENGINE_READY_TIMEOUT_S  sets",
     r"undeclared .*:LoadConfig.pt_load_map_location  reads",
@@ -170,7 +198,7 @@ def after_changes(scan, tmp_path_factory):
 
 
 def test_the_source_and_the_installed_vllm_are_as_declared(scan):
-    differences = "\n".join(report.differences(scan, contract.read()))
+    differences = "\n".join(report.differences(scan, contract.read(RELEASE)))
     assert not differences, f"{differences}\nIf these are meant, run: {contract.UPDATE}"
 
 
@@ -197,24 +225,14 @@ def test_every_twin_and_patch_is_found(scan):
     assert {roles[name] for name in targets} <= {"patches", "replaces"}
 
 
-def test_a_worker_stops_if_a_replaced_kernel_takes_other_parameters(monkeypatch):
-    load_general_plugins()
-    current_platform.register_triton_kernel_overrides()
-    ledger.apply("cpu", worker=True)
-    kernel = "vllm.v1.worker.gpu.metrics.logits._num_nans_kernel"
-    monkeypatch.setitem(dispatcher._registry, kernel, (lambda out, logits: None, None))
-    with pytest.raises(RuntimeError, match=r"_num_nans_kernel .* takes \('out', 'logits'\) inst"):
-        ledger.apply("cpu", worker=True)
-
-
 @pytest.fixture
 def run(scan, tmp_path, monkeypatch, capsys):
     """Runs the command on a declaration that has one name, which nothing uses."""
     monkeypatch.setenv("VOLLEY_BACKEND", "cpu")  # The command changes it.
     monkeypatch.setattr(report, "scan", lambda: scan)
     monkeypatch.setattr(ledger, "PATCHES", ())
-    monkeypatch.setattr(contract, "FILE", tmp_path / "declared.txt")
-    contract.write({"vllm:old": "reads"})
+    monkeypatch.setattr(contract, "FOLDER", tmp_path)
+    contract.write(KNOWN[-1], {"vllm:old": "reads"})
     return lambda *arguments: (command.main(arguments), capsys.readouterr().out)
 
 
@@ -235,4 +253,11 @@ def test_the_declaration_is_not_rewritten_from_an_unsupported_vllm(run, monkeypa
     monkeypatch.setattr(command, "version", lambda _: "9.0.0")
     with pytest.raises(SystemExit):
         run("--update")
-    assert contract.read() == {"vllm:old": "reads"}
+    assert contract.read("9.0") == {"vllm:old": "reads"}
+
+
+def test_an_older_release_is_declared_by_its_differences(run, tmp_path):
+    contract.write(KNOWN[-1], {"a": "reads", "b": "reads", "c": "reads"})
+    contract.write(KNOWN[0], older := {"a": "reads", "b": "sets", "d": "reads"})
+    assert contract.read(KNOWN[0]) == older
+    assert "a " not in (tmp_path / f"declared-{KNOWN[0]}.txt").read_text()

@@ -266,10 +266,9 @@ REFUSED = {
     "deep-list.json": ("[" * 5000 + "]" * 5000, "nested too deeply|a message should"),
     "fenced.jsonl": (f"```json\n{A}\n```\n", "line 1: this record is not valid JSON"),
     "title.csv": (f"My prompts\n\n{CSV}", 'the first row names no "prompt" column'),
-    "sep-line.csv": (f"sep=,\n{CSV}", 'the first row names no "prompt" column'),
     "header-only.csv": ("id,prompt\n", "holds no prompts"),
     "unquoted.csv": ("prompt,answer\nHello, world,Hi\n", "line 2: this row has 3 cells"),
-    "open-quote.csv": ('prompt\na\n"b\nc\n', "line 3: the quotes in this row do not pair up"),
+    "open-quote.csv": ('prompt\na\n"b\nc\n', "line 3: the quotes in '\"b' do not pair up"),
     "empty-cell.csv": (CSV + "3,,ok\n", "line 6: the prompt is empty"),
     "twice.csv": ("prompt,prompt\na,b\n", "two columns are named 'prompt'"),
 }
@@ -311,3 +310,54 @@ def test_memory_follows_the_prompts_that_are_kept(suffix, tmp_path):
     assert b"Cannot draw" in run.stderr
     peak_kilobytes = int(run.stdout.split(b"VmHWM:")[1].split()[0])
     assert peak_kilobytes < 290_000
+
+
+RIVER, LAKE = "Name a river.", "Name a lake."
+IN_A_CELL = json.dumps([{"role": "user", "content": RIVER}]).replace('"', '""')
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("joined.csv", f"\ufeffprompt,n\n{RIVER},1\n\ufeffprompt,n\n{LAKE},2\n", [RIVER, LAKE]),
+        (
+            "joined.jsonl",
+            f'\ufeff{{"prompt":"{RIVER}"}}\n\ufeff{{"prompt":"{LAKE}"}}',
+            [RIVER, LAKE],
+        ),
+        ("joined.txt", f"\ufeff{RIVER}\n\ufeff{LAKE}\n", [RIVER, LAKE]),
+        ("messages.csv", f'prompt\n"{IN_A_CELL}"\n', [RIVER]),
+        ("other-json.csv", 'prompt\n"[1, 2]"\n', ["[1, 2]"]),
+        ("excel.csv", f"sep=|\nprompt|n\n{RIVER}|1\n", [RIVER]),
+        ("code.tsv", 'prompt\tn\n"if a:\n\tb"\t1\n', ["if a:\n\tb"]),
+        ("prose.txt", "Question, if I may\n", ["Question, if I may"]),
+        ("zero.jsonl", '{"instruction": "Add one.", "input": 0}', ["Add one.\n\n0"]),
+        ("false.jsonl", '{"instruction": "Negate.", "input": false}', ["Negate.\n\nfalse"]),
+        ("turns.jsonl", json.dumps({"question_id": 1, "turns": [RIVER, "Another."]}), [RIVER]),
+    ],
+)
+def test_a_file_as_people_save_it_gives_its_prompts(name, text, prompts, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert [it[0]["content"] for it in conversations.read(tmp_path / name)] == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        (
+            "a.tsv",
+            'prompt\tn\n"Call a cab\t1\nWho?\t2\n12"\t3\n',
+            """line 2: a quote in '"Call a cab""",
+        ),
+        (
+            "a.tsv",
+            'prompt\tn\nA\t1\n"Hi" in French?\t2\n',
+            """line 3: the quotes in '"Hi" in French""",
+        ),
+        ("a.txt", f"Question ID,Question,Answer\n1,{RIVER},Nile\n", "End the file's name in .csv"),
+    ],
+)
+def test_a_file_that_could_be_misread_is_refused_with_its_line(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        conversations.read(tmp_path / name)

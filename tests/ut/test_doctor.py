@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from tests.models import add_tokenizer, make_tiny
-from vllm_volley import ops
+from vllm_volley import cli, ops
 from vllm_volley.backends.cpu import memory
-from vllm_volley.cli import checks, fit
+from vllm_volley.cli import checks, doctor, fit
 from vllm_volley.cli.doctor import Finding
 from vllm_volley.ops.cpu import twins
 from vllm_volley.ops.self_tests import SELF_TESTS
@@ -28,7 +28,7 @@ def failures(findings):
 
 def arguments(target=None, **changes):
     sizes = {"tensor_parallel_size": 1, "data_parallel_size": 1, "max_model_len": None}
-    return Namespace(target=target, **sizes | {"draft": None} | changes)
+    return Namespace(target=target, **sizes | {"draft": None, "engine_flags": []} | changes)
 
 
 @pytest.mark.parametrize("name", ops.__all__)
@@ -88,11 +88,11 @@ def test_the_report_names_the_check_in_which_the_process_ended(ending, tmp_path)
         ),
         (None, {"tensor_parallel_size": 4}, 2**30, "divisible by tensor parallel size"),
         (None, {"draft": "/no/such/folder"}, 2**30, "/no/such/folder"),
-        # The weights take 0.35 MB, and a full request's cache 0.15 MB.
-        (None, {}, 200_000, "Choose a smaller model"),
-        (None, {}, 450_000, "Lower --max-model-len"),
-        (None, {"max_model_len": 100}, 450_000, None),
-        ({}, {"max_model_len": 100}, 450_000, "Choose a smaller model"),
+        # The weights take 0.7 MB, and a full request's cache 0.3 MB.
+        (None, {}, 400_000, "Choose a smaller model"),
+        (None, {}, 900_000, "Lower --max-model-len"),
+        (None, {"max_model_len": 100}, 900_000, None),
+        ({}, {"max_model_len": 100}, 900_000, "Choose a smaller model"),
     ],
 )
 def test_models_that_do_not_fit_get_the_fix(drafter, changes, free, message, tmp_path, monkeypatch):
@@ -101,3 +101,31 @@ def test_models_that_do_not_fit_get_the_fix(drafter, changes, free, message, tmp
         changes = changes | {"draft": make_tiny(tmp_path / "drafter", **drafter)}
     found = failures(fit.check(arguments(add_tokenizer(make_tiny(tmp_path / "target")), **changes)))
     assert message in "".join(found) if message else not found
+
+
+def test_the_report_leads_with_the_verdict_and_lists_patches_only_on_request(monkeypatch, capsys):
+    def report(*flags, ok=True):
+        found = [
+            Finding("patches", "a" * 40, "applied"),
+            Finding("models", "layers", "Why.", ok, "Fix"),
+        ]
+        monkeypatch.setattr(doctor, "_in_a_child", lambda _: found)
+        assert cli.main(["doctor", "model", *flags]) == (not ok)
+        return capsys.readouterr().out
+
+    assert report().startswith("Every check passed. An engine for model should start.\n\nModels")
+    assert re.match(r"1 of \d+ checks failed:\n  layers: Why. Fix.\n", report(ok=False))
+    assert "applied" not in report()
+    assert f"{'a' * 40}  applied" in report("--patches")
+
+
+@pytest.mark.parametrize("method", ["volley", "draft_model", "ngram"])
+def test_the_speculative_config_of_a_serve_command_is_checked(method, tmp_path):
+    model = add_tokenizer(make_tiny(tmp_path))
+    spec = {"method": method, "num_speculative_tokens": 3} | (
+        {} if method == "ngram" else {"model": model}
+    )
+    flags = ["--speculative-config", json.dumps(spec)]
+    found = list(fit.check(arguments(model, engine_flags=flags)))
+    assert (failures(found), "drafter" in [it.name for it in found]) == ([], True)
+    assert "not both" in failures(fit.check(arguments(model, engine_flags=flags, draft=model)))[0]

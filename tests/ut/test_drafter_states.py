@@ -26,6 +26,7 @@ def metadata_of(config, backend, kind, rows, lengths):
     with mock.patch.object(states, "get_layers_from_vllm_config", return_value={"layer": layer}):
         pool = states.States(speculator)
     pool.bind()
+    pool.claim(np.arange(4), range(4))
     slots = pool.slots_of(np.array([2, 0, 3]), np.array([False, True, False]))
     return pool.metadata(slots, starts, np.array(lengths))["layer"]
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 from vllm import EngineArgs
-from vllm.config import CUDAGraphMode, KVTransferConfig
+from vllm.config import CUDAGraphMode, KVTransferConfig, SpeculativeConfig
 
 from tests import heads
 from tests.models import DEEPSEEK, GLM, SMOLLM, TINY, TINY_VOCAB, add_tokenizer, make_tiny
@@ -56,6 +56,7 @@ def test_a_drafter_needs_no_other_setting(configure):
         "posterior_alpha": 0.3,
         "copy_repeats": True,
         "target_features": True,
+        "single_tenant": False,
     }
 
 
@@ -80,6 +81,22 @@ def test_each_length_that_may_be_chosen_has_graphs(spec, graphs, lengths, config
     assert widths(config) == lengths
     rows = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
     assert list(rows) == [1 + k for k in lengths]
+
+
+@pytest.mark.skipif(
+    not hasattr(SpeculativeConfig, "draft_temperature_scale"), reason="they came with vLLM 0.36"
+)
+@pytest.mark.parametrize("drafter", [{}, eagle3()], ids=["ours", "a head"])
+def test_a_draft_temperature_is_refused_and_skipped_verification_fixes_k(drafter, configure):
+    sampled = {"draft_sample_method": "probabilistic"} if drafter else {}
+    with pytest.raises(ValueError, match="draft_temperature_scale"):
+        configure((), drafter, draft_temperature_scale=0.5, **sampled)
+    if drafter:
+        producer = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_producer")
+        with mock.patch.object(Limits, "of_engine", return_value=()):
+            engine = {"kv_transfer_config": producer}
+            config = configure(engine, drafter, prefill_skip_draft_verification=True)
+        assert not is_adaptive(config)
 
 
 def test_the_default_k_fits_a_small_step(configure):
@@ -406,7 +423,7 @@ def test_the_targets_overrides_leave_a_drafters_rotary_settings_right(configure)
         ({"engine": {"block_size": 8}}, "--block-size to a multiple of 16"),
         ({"engine": {"all2all_backend": "deepep_low_latency"}}, "Drop --all2all-backend"),
         ({"engine": {"enable_lora": True}}, "LoRA"),
-        ({"engine": {"quantization": "fp8"}}, "fp8 at load.*unquantized"),
+        ({"engine": {"quantization": "fp8"}}, "fp8 at load.*--quantization int8_per"),
         ({"engine": {"enable_prompt_embeds": True}}, "--enable-prompt-embeds"),
     ],
 )

@@ -8,11 +8,12 @@ import pytest
 import torch
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
+from vllm.triton_utils import dispatcher
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import logprob
 
 from tests.ut import host_kernel_cases as cases
-from vllm_volley.backends.host_kernels.twin import TWINS
+from vllm_volley.backends.host_kernels.twin import TWINS, Twin, register
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +68,41 @@ def test_tied_log_probabilities_come_lowest_id_first_however_many_are_asked_for(
     logits = (torch.arange(2000) % 7 == 3).float()[None]
     top = logprob.compute_topk_scores(logits, count, torch.tensor([0])).logprob_token_ids
     assert top[0, 1:].tolist() == list(range(3, 7 * count, 7))
+
+
+NUM_NANS = "vllm.v1.worker.gpu.metrics.logits._num_nans_kernel"
+
+
+def fitted_to(kernel, monkeypatch):
+    """The twin, where vLLM's kernel has the parameters of `kernel`."""
+    monkeypatch.setitem(dispatcher._registry, NUM_NANS, (kernel, None))
+    monkeypatch.setattr(dispatcher, "register_kernels", lambda _: None)
+    twin = Twin(NUM_NANS, TWINS[NUM_NANS].function, in_torch=False, ignores="vocab_size")
+    register({NUM_NANS: twin})
+    return twin
+
+
+def test_a_twin_follows_parameters_that_have_moved(monkeypatch):
+    twin = fitted_to(lambda num_nans_ptr, other_stride, logits_ptr: None, monkeypatch)
+    twin[(1,)](
+        out := torch.zeros(1, dtype=torch.int32), 7, logits_ptr=torch.tensor([[torch.nan, 0]])
+    )
+    assert out.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        (lambda logits_ptr, num_nans_ptr, COUNTS_INF: 0, "COUNTS_INF"),
+        (lambda logits_ptr: 0, "num_nans"),
+    ],
+)
+def test_a_worker_stops_at_a_parameter_that_only_one_side_has(kernel, name, monkeypatch):
+    with pytest.raises(RuntimeError, match=f"_num_nans_kernel .* only one of them takes {name}"):
+        fitted_to(kernel, monkeypatch)
+
+
+def test_a_worker_stops_if_a_function_that_takes_its_arguments_by_position_differs(monkeypatch):
+    monkeypatch.setitem(dispatcher._registry, NUM_NANS, (lambda a, b: None, None))
+    with pytest.raises(RuntimeError, match=r"takes \['a', 'b'\] instead of \['b', 'a'\]"):
+        register({NUM_NANS: lambda b, a: None})

@@ -22,12 +22,12 @@ def make_patch(monkeypatch):
 
 def test_a_patch_is_applied_once_and_only_where_it_belongs(make_patch):
     calls = []
-    patches = (make_patch(calls, worker_only=True),)
-    ledger.apply("other", worker=True, patches=patches)
+    patches = (make_patch(calls, process="worker"),)
+    ledger.apply("other", process="worker", patches=patches)
     ledger.apply("cpu", patches=patches)
     assert not calls
-    ledger.apply("cpu", worker=True, patches=patches)
-    ledger.apply("cpu", worker=True, patches=patches)
+    ledger.apply("cpu", process="worker", patches=patches)
+    ledger.apply("cpu", process="worker", patches=patches)
     assert [target.__name__ for target in calls] == ["TritonPlaceholder"]
 
 

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.sample import logit_bias
 
 from tests.e2e import edges
 from tests.models import make_tiny
-from vllm_volley.backends import request_limits
+from vllm_volley.guards import requests
 
 
 @pytest.fixture
@@ -24,9 +24,9 @@ def warnings_in(log):
 
 
 def test_the_limits_on_requests_are_the_widths_of_the_samplers_tables():
-    assert request_limits.MAX_BIASES == logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS
-    assert request_limits.MAX_ALLOWED_TOKENS == logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS
-    assert request_limits.MAX_STOP_TOKENS == logit_bias.MAX_NUM_STOP_TOKEN_IDS
+    assert requests.MAX_BIASES == logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS
+    assert requests.MAX_ALLOWED_TOKENS == logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS
+    assert requests.MAX_STOP_TOKENS == logit_bias.MAX_NUM_STOP_TOKEN_IDS
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -36,7 +36,7 @@ def test_arguments_too_deep_to_pickle_are_refused_only_where_they_would_be_pickl
     config = configure({"tensor_parallel_size": workers})
 
     def problems(depth):
-        return list(request_limits._of_extra_args(edges.nested(depth), config))
+        return list(requests._of_extra_args(edges.nested(depth), config))
 
     assert not problems(400)
     assert len(problems(401)) == workers - 1
@@ -80,7 +80,7 @@ def test_another_scheme_is_refused_by_name_with_those_that_work(role, configure,
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"quantization": "fp8_per_block"}, "fp8_per_block_static at load.*int4_per_group_32 at"),
+        ({"quantization": "fp8_per_block"}, "fp8_per_block_static at load.*--quantization-config"),
         ({"quantization": "gptq"}, "no quantize_config.json, so it is not quantized"),
         ({"quantization": "online"}, "online with no --quantization-config"),
         ({"quantization": "int8_per_channel_weight_only", "load_format": "dummy"}, "format dummy"),

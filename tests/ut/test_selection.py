@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_volley import envs, runtime
+from vllm_volley import envs, releases
 from vllm_volley.backends import selection
 from vllm_volley.backends.selection import Machine, choose
 
@@ -70,7 +70,24 @@ def test_another_plugin_is_a_rival_only_if_it_activates(answer, allowed, rival, 
     assert selection.inspect_machine().rival == rival
 
 
-def test_another_vllm_is_named_with_the_supported_one(monkeypatch):
-    monkeypatch.setattr(runtime, "version", lambda _: "0.350.1")
-    with pytest.raises(RuntimeError, match=r"0\.35\.x, but 0\.350\.1"):
-        runtime.check_version()
+def test_each_backend_has_its_own_releases(monkeypatch):
+    machine = selection.Machine(ascend_visible=True, ascend_problem=None)
+    monkeypatch.setattr(releases, "version", lambda _: "0.36.1rc2")
+    assert selection.choose("cpu", machine) == "cpu"
+    with pytest.raises(
+        releases.Untested, match=r"ascend backend is tested on vLLM 0\.35, but 0\.36"
+    ):
+        selection.choose("auto", machine)
+    monkeypatch.setenv("VOLLEY_ALLOW_UNTESTED_VLLM", "1")
+    assert selection.choose("auto", machine) == "ascend"
+
+
+def test_a_release_is_told_by_its_whole_number(monkeypatch):
+    monkeypatch.setattr(releases, "version", lambda _: "0.350.1")
+    with pytest.raises(releases.Untested, match=r"0\.35 and 0\.36, but 0\.350\.1"):
+        releases.check()
+
+
+@pytest.fixture(autouse=True)
+def _on_a_release_that_every_backend_supports(monkeypatch):
+    monkeypatch.setattr(releases, "version", lambda _: "0.35.0")

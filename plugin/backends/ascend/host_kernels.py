@@ -15,13 +15,13 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from vllm.triton_utils.dispatcher import override_kernel_heuristics, register_kernels
+from vllm.triton_utils.dispatcher import override_kernel_heuristics
 from vllm.v1.worker.gpu.sample import gumbel, logit_bias, logprob, min_p
 from vllm.v1.worker.gpu.sample.gumbel import _DRAFT_NOISE_SALT, _log1p_neg_stable, murmur3_uniform32
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
 
 from ..host_kernels import TWINS
-from ..host_kernels.twin import Twin
+from ..host_kernels.twin import Twin, register
 from .states import zero_kv_blocks
 
 RUNNER = "vllm.v1.worker.gpu"
@@ -45,20 +45,20 @@ _vllm_block_argmax = triton.jit(
 @triton.jit
 def _block_argmax(
     logits,
-    tokens,
+    block,
     mask,
-    row,
-    req_indices,
-    temperatures,
+    token_idx,
+    expanded_idx_mapping,
+    temp,
     seeds,
-    positions,
-    cache,
-    cache_stride,
-    cache_column_stride,
-    cache_columns,
-    cache_source,
-    cache_source_stride,
-    cache_rows,
+    pos,
+    logits_cache,
+    logits_cache_stride_0,
+    logits_cache_stride_1,
+    logits_cache_col,
+    logits_cache_source,
+    logits_cache_source_stride,
+    logits_cache_row_mapping,
     vocab_size,
     IS_DRAFTING: tl.constexpr,
     APPLY_TEMPERATURE: tl.constexpr,
@@ -66,11 +66,11 @@ def _block_argmax(
     PER_TOKEN_COL: tl.constexpr = False,
 ):
     """A row that pads a graph has request -1, whose masked loads must land on element 0."""
-    is_padding = (tl.load(req_indices + row) < 0).to(tl.int32)
+    is_padding = (tl.load(expanded_idx_mapping + token_idx) < 0).to(tl.int32)
     return _vllm_block_argmax(
-        logits, tokens, mask, row, req_indices, temperatures + is_padding, seeds + is_padding,
-        positions, cache, cache_stride, cache_column_stride, cache_columns, cache_source,
-        cache_source_stride, cache_rows, vocab_size,
+        logits, block, mask, token_idx, expanded_idx_mapping, temp + is_padding, seeds + is_padding,
+        pos, logits_cache, logits_cache_stride_0, logits_cache_stride_1, logits_cache_col,
+        logits_cache_source, logits_cache_source_stride, logits_cache_row_mapping, vocab_size,
         IS_DRAFTING, APPLY_TEMPERATURE, USE_FP64, PER_TOKEN_COL,
     )  # fmt: skip
 
@@ -78,21 +78,21 @@ def _block_argmax(
 @triton.jit
 def _noised_argmax(
     logits,
-    tokens,
+    keys,
     mask,
     seed,
-    position,
-    temperature,
+    pos,
+    temp,
     IS_DRAFTING: tl.constexpr,
     USE_FP64: tl.constexpr,
     APPLY_TEMPERATURE: tl.constexpr = True,
 ):
     """vLLM's noise, with two plain reductions. See `_without_blockify` for the one with indices."""
     tl.static_assert(not USE_FP64, "Ascend has no float64")
-    if temperature != 0.0:
+    if temp != 0.0:
         if APPLY_TEMPERATURE:
-            logits /= temperature
-        uniform = murmur3_uniform32(seed, position + IS_DRAFTING * _DRAFT_NOISE_SALT, tokens)
+            logits /= temp
+        uniform = murmur3_uniform32(seed, pos + IS_DRAFTING * _DRAFT_NOISE_SALT, keys)
         logits = tl.where(mask, logits - tl.log(-_log1p_neg_stable(uniform)), -float("inf"))
     top, lanes = tl.max(logits, 0), tl.arange(0, logits.shape[0])
     # NaN equals no lane, and gives lane 0.
@@ -100,34 +100,36 @@ def _noised_argmax(
 
 
 @triton.jit
-def _is_last_of_request(depths, row, num_rows):
-    return (tl.load(depths + tl.minimum(row + 1, num_rows - 1)) == 0) | (row + 1 >= num_rows)
+def _is_last_of_request(expanded_local_pos, logit_idx, num_logits):
+    return (tl.load(expanded_local_pos + tl.minimum(logit_idx + 1, num_logits - 1)) == 0) | (
+        logit_idx + 1 >= num_logits
+    )
 
 
 @triton.heuristics({"BLOCK_SIZE": lambda _: 4096})
 @triton.jit
 def _apply_grammar(
     logits,
-    stride,
-    owners,
+    logits_stride,
+    logits_indices,
     cu_num_logits,
-    bitmasks,
-    num_words,
+    bitmask,
+    bitmask_stride,
     vocab_size,
     MASK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ):
     """Rewrites the whole block, since a store that skips the allowed tokens overruns the row."""
-    bitmask, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    owner = tl.load(owners + bitmask)
+    index, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    owner = tl.load(logits_indices + index)
     request = owner // MASK_STRIDE
     row = tl.load(cu_num_logits + request) + owner % MASK_STRIDE
     if row < tl.load(cu_num_logits + request + 1):
         at = block * (BLOCK_SIZE // 32) + tl.arange(0, BLOCK_SIZE // 32)
-        words = tl.load(bitmasks + bitmask * num_words + at, mask=at < num_words)
+        words = tl.load(bitmask + index * bitmask_stride + at, mask=at < bitmask_stride)
         bits = words[:, None] & (1 << tl.arange(0, 32))[None, :]
         tokens = block * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-        places = logits + row.to(tl.int64) * stride + tokens
+        places = logits + row.to(tl.int64) * logits_stride + tokens
         old = tl.load(places, mask=tokens < vocab_size)
         new = tl.where(tl.reshape(bits, [BLOCK_SIZE]) != 0, old, -float("inf"))
         tl.store(places, new, mask=tokens < vocab_size)
@@ -136,17 +138,17 @@ def _apply_grammar(
 @triton.jit
 def _compute_slots(
     max_num_tokens,
-    req_indices,
+    idx_mapping,
     query_start_loc,
-    positions,
-    table_addresses,
-    table_strides,
+    pos,
+    block_table_ptrs,
+    block_table_strides,
     block_sizes,
-    has_slots,
-    _is_sharded,
-    slots,
-    slots_stride,
-    _cp_rank,
+    slot_mapping_enabled,
+    dcp_sharded,
+    slot_mappings,
+    slot_mappings_stride,
+    cp_rank,
     CP_SIZE: tl.constexpr,
     CP_INTERLEAVE: tl.constexpr,
     PAD_ID: tl.constexpr,
@@ -155,23 +157,27 @@ def _compute_slots(
     """One program for each cache group and request, and a last one for the padding after them."""
     tl.static_assert(CP_SIZE == 1, "Volley has no context parallelism")
     group, request = tl.program_id(0), tl.program_id(1)
-    table = tl.load(table_addresses + group).to(tl.pointer_type(tl.int32))
+    table = tl.load(block_table_ptrs + group).to(tl.pointer_type(tl.int32))
     start = tl.load(query_start_loc + request)
     if request + 1 < tl.num_programs(1):
-        end, index = tl.load(query_start_loc + request + 1), tl.load(req_indices + request)
-        is_stored = (index >= 0) & (tl.load(has_slots + group) != 0)
-        first = tl.maximum(index, 0) * tl.load(table_strides + group)
+        end, index = tl.load(query_start_loc + request + 1), tl.load(idx_mapping + request)
+        is_stored = (index >= 0) & (tl.load(slot_mapping_enabled + group) != 0)
+        first = tl.maximum(index, 0) * tl.load(block_table_strides + group)
         size = tl.load(block_sizes + group)
         for done in range(start, end, SLOTS_AT_ONCE):
             rows = done + tl.arange(0, SLOTS_AT_ONCE)
-            position = tl.load(positions + rows, mask=rows < end, other=0).to(tl.int32)
+            position = tl.load(pos + rows, mask=rows < end, other=0).to(tl.int32)
             block = tl.load(table + first + tl.where(is_stored, position // size, 0))
             slot = tl.where(is_stored, block.to(tl.int64) * size + position % size, PAD_ID)
-            tl.store(slots + group * slots_stride + rows, slot, mask=rows < end)
+            tl.store(slot_mappings + group * slot_mappings_stride + rows, slot, mask=rows < end)
     else:
         for done in range(start, max_num_tokens, TRITON_BLOCK_SIZE):
             spare = done + tl.arange(0, TRITON_BLOCK_SIZE)
-            tl.store(slots + group * slots_stride + spare, PAD_ID, mask=spare < max_num_tokens)
+            tl.store(
+                slot_mappings + group * slot_mappings_stride + spare,
+                PAD_ID,
+                mask=spare < max_num_tokens,
+            )
 
 
 # What the compiler refuses, or gets wrong.
@@ -196,11 +202,15 @@ def _uniform(seed, offset, includes_zero: tl.constexpr):
 
 
 @triton.jit
-def _token_at(all_token_ids, stride, inputs, first_row, req_index, known, position):
+def _token_at(
+    all_token_ids, all_token_ids_stride, input_ids, cur_req_first_pos, req_state_idx, total_len, pos
+):
     """A known token, or else a draft. vLLM's version returns early, which does not lower."""
-    old = tl.load(all_token_ids + req_index * stride + tl.minimum(position, known - 1))
-    new = tl.load(inputs + first_row + tl.maximum(position - known + 1, 0))
-    return tl.where(position < known, old, new)
+    old = tl.load(
+        all_token_ids + req_state_idx * all_token_ids_stride + tl.minimum(pos, total_len - 1)
+    )
+    new = tl.load(input_ids + cur_req_first_pos + tl.maximum(pos - total_len + 1, 0))
+    return tl.where(pos < total_len, old, new)
 
 
 def _count_nans(logits: Tensor) -> Tensor:
@@ -209,59 +219,58 @@ def _count_nans(logits: Tensor) -> Tensor:
 
 
 def _fill_logprob_token_ids(
-    token_ids: Tensor,
-    _ids_stride: int,
-    valid: Tensor,
-    _valid_stride: int,
-    sampled: Tensor,
-    top_ids: Tensor,
-    _top_stride: int,
-    req_indices: Tensor,
-    num_requested: Tensor,
-    requested_ids: Tensor,
-    _requested_stride: int,
+    grid: Grid,
+    out_token_ids: Tensor,
+    out_valid_mask: Tensor,
+    sampled_token_ids: Tensor,
+    topk_indices: Tensor,
+    expanded_idx_mapping: Tensor,
+    num_per_req_token_ids: Tensor,
+    per_req_token_ids: Tensor,
     NUM_TOPK: int,
-    **_: Any,
 ) -> None:
     """Each row's sample, then the tokens that its request named, or else its likeliest."""
-    counts = num_requested[req_indices, None]
-    named, likeliest = torch.zeros_like(token_ids[:, 1:]), torch.zeros_like(token_ids[:, 1:])
-    width = min(named.shape[1], requested_ids.shape[1])
-    named[:, :width] = requested_ids[req_indices, :width]
+    counts = num_per_req_token_ids[expanded_idx_mapping, None]
+    named, likeliest = (
+        torch.zeros_like(out_token_ids[:, 1:]),
+        torch.zeros_like(out_token_ids[:, 1:]),
+    )
+    width = min(named.shape[1], per_req_token_ids.shape[1])
+    named[:, :width] = per_req_token_ids[expanded_idx_mapping, :width]
     if NUM_TOPK:
-        likeliest[:, :NUM_TOPK] = top_ids
-    columns = torch.arange(valid.shape[1], device=valid.device)
-    valid.copy_(columns <= counts.masked_fill(counts == 0, NUM_TOPK))
-    token_ids[:, 0] = sampled
-    token_ids[:, 1:] = torch.where(counts > 0, named, likeliest) * valid[:, 1:]
+        likeliest[:, :NUM_TOPK] = topk_indices
+    columns = torch.arange(out_valid_mask.shape[1], device=out_valid_mask.device)
+    out_valid_mask.copy_(columns <= counts.masked_fill(counts == 0, NUM_TOPK))
+    out_token_ids[:, 0] = sampled_token_ids
+    out_token_ids[:, 1:] = torch.where(counts > 0, named, likeliest) * out_valid_mask[:, 1:]
 
 
 # Speed. These are the kernels that vllm-ascend also replaces or resizes for it.
 
 
 def _count_tokens(
-    req_indices: Tensor,
+    expanded_idx_mapping: Tensor,
     all_token_ids: Tensor,
-    prompt_lens: Tensor,
-    prefill_lens: Tensor,
-    prompt_bits: Tensor,
-    output_counts: Tensor,
+    prompt_len: Tensor,
+    prefill_len: Tensor,
+    prompt_bin_mask: Tensor,
+    output_bin_counts: Tensor,
     max_prefill_len: int,
 ) -> None:
     """What the penalties start from. vLLM's kernel lowers to one atomic for each token."""
-    rows, num_bytes = req_indices.long(), 4 * prompt_bits.shape[1]
+    rows, num_bytes = expanded_idx_mapping.long(), 4 * prompt_bin_mask.shape[1]
     columns = torch.arange(max_prefill_len, device=rows.device)
-    is_known = columns < prefill_lens[rows, None]
-    in_prompt = columns < prompt_lens[rows, None]
+    is_known = columns < prefill_len[rows, None]
+    in_prompt = columns < prompt_len[rows, None]
     tokens = all_token_ids[rows, :max_prefill_len].long() * is_known
 
     def count(chosen: Tensor) -> Tensor:
-        return output_counts.new_zeros(len(rows), 8 * num_bytes).scatter_add_(1, tokens, chosen)
+        return output_bin_counts.new_zeros(len(rows), 8 * num_bytes).scatter_add_(1, tokens, chosen)
 
-    output_counts[rows] = count((is_known & ~in_prompt).int())[:, : output_counts.shape[1]]
+    output_bin_counts[rows] = count((is_known & ~in_prompt).int())[:, : output_bin_counts.shape[1]]
     weights = torch.tensor([1 << bit for bit in range(8)], dtype=torch.int32).to(rows.device)
     bits = count(in_prompt.int()).clamp_(max=1).view(-1, num_bytes, 8).mul_(weights)
-    prompt_bits[rows] = bits.sum(2, dtype=torch.int32).to(torch.uint8).view(torch.int32)
+    prompt_bin_mask[rows] = bits.sum(2, dtype=torch.int32).to(torch.uint8).view(torch.int32)
 
 
 @dataclass(frozen=True)
@@ -314,8 +323,10 @@ def _without_blockify(grid: Grid, arguments: dict[str, Any]) -> Grid:
     return grid
 
 
+ZERO_BLOCKS = "vllm.v1.worker.utils._zero_kv_blocks_kernel"
+FILL_IDS = f"{SAMPLE}.logprob._fill_logprob_token_ids_kernel"
 REPLACEMENTS: dict[str, Any] = {
-    "vllm.v1.worker.utils._zero_kv_blocks_kernel": Twin(zero_kv_blocks, in_torch=True),
+    ZERO_BLOCKS: Twin(ZERO_BLOCKS, zero_kv_blocks, in_torch=True),
     f"{RUNNER}.block_table._compute_slot_mappings_kernel": _compute_slots,
     f"{RUNNER}.metrics.logits.get_num_nans": _count_nans,
     f"{RUNNER}.structured_outputs._apply_grammar_bitmask_kernel": _apply_grammar,
@@ -327,7 +338,7 @@ REPLACEMENTS: dict[str, Any] = {
     f"{SAMPLE}.gumbel.gumbel_noised_argmax": _noised_argmax,
     f"{SAMPLE}.gumbel.tl_rand32": _uniform,
     f"{SAMPLE}.logit_bias._bias_kernel": Relaunched(logit_bias._bias_kernel, _widen_stop_tokens),
-    f"{SAMPLE}.logprob._fill_logprob_token_ids_kernel": _fill_logprob_token_ids,
+    FILL_IDS: Twin(FILL_IDS, _fill_logprob_token_ids, in_torch=True, ignores="PADDED_COLS"),
     f"{SAMPLE}.logprob._topk_log_softmax_kernel": Relaunched(
         logprob._topk_log_softmax_kernel, functools.partial(_in_blocks_of, 8192)
     ),
@@ -348,4 +359,4 @@ REPLACEMENTS: dict[str, Any] = {
 def install() -> None:
     # At its own size, this one overflows the on-chip buffer.
     override_kernel_heuristics({f"{SAMPLE}.penalties._penalties_kernel": {"BLOCK_SIZE": 2048}})
-    register_kernels(REPLACEMENTS | {name: twin for name, twin in TWINS.items() if twin.in_torch})
+    register(REPLACEMENTS | {name: twin for name, twin in TWINS.items() if twin.in_torch})

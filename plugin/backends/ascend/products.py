@@ -132,6 +132,17 @@ def linear(matrix: Quantized, dtype: torch.dtype) -> Product:
     return Static(matrix, dtype) if matrix.static_input else Dynamic(matrix)
 
 
+class Plain:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.outputs = weight.contiguous().to("npu"), len(weight)
+
+    def __call__(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.nn.functional.linear(rows, self.weight, bias)
+
+
+plain = Plain
+
+
 def stack(experts: Iterable[Sequence[Quantized]], dtype: torch.dtype) -> Stack:
     """One product cannot round each expert's inputs by its own calibration, so it goes unused."""
 

@@ -12,7 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from ...runtime import SUPPORTED_VERSION, logger
+from ...releases import SUPPORTED
+from ...runtime import logger
 
 
 class Stack(NamedTuple):
@@ -43,7 +44,7 @@ GET_TORCH = (
 GET_TORCH_NPU = f"pip install 'torch-npu=={_BEST.torch_npu}.*' {_HUAWEI}"
 GET_VLLM = (
     "VLLM_TARGET_DEVICE=empty pip install "
-    f"git+https://github.com/vllm-project/vllm@v{SUPPORTED_VERSION}.0 "
+    f"git+https://github.com/vllm-project/vllm@v{SUPPORTED['ascend'][-1]}.0 "
     f"--extra-index-url {_CPU_INDEX}"
 )
 # The two packages write the same files, so the one that is installed last wins.

@@ -42,13 +42,14 @@ def store(states: Tensor, blocks: Tensor, new: Tensor, places: Tensor) -> None:
 
 def zero_kv_blocks(
     grid: tuple[int, ...],
-    addresses: Tensor,
-    strides: Tensor,
-    sizes: Tensor,
-    blocks: Tensor,
+    seg_addrs: Tensor,
+    seg_block_strides: Tensor,
+    seg_page_sizes: Tensor,
+    block_ids: Tensor,
     BLOCK_SIZE: int,
 ) -> None:
     """In place of vLLM's kernel, clears attention blocks that may have held states."""
-    starts = (addresses.view(torch.int64) + WORD * strides * blocks[:, None]).flatten()
-    zeros = _zeros(WORD * grid[2] * BLOCK_SIZE, blocks.device).data_ptr()
-    ops.batch_memcpy(torch.full_like(starts, zeros), starts, (WORD * sizes).repeat(len(blocks)))
+    starts = (seg_addrs.view(torch.int64) + WORD * seg_block_strides * block_ids[:, None]).flatten()
+    zeros = _zeros(WORD * grid[2] * BLOCK_SIZE, block_ids.device).data_ptr()
+    sizes = (WORD * seg_page_sizes).repeat(len(block_ids))
+    ops.batch_memcpy(torch.full_like(starts, zeros), starts, sizes)

@@ -24,6 +24,13 @@ VLLM_CPU_VARIABLES = {
     "VLLM_CPU_INT4_W4A8": "Unset it",
     "VLLM_ZENTORCH_WEIGHT_PREPACK": "Unset it",
 }
+WEIGHT_UPDATES = (
+    "init_weight_transfer_engine",
+    "start_weight_update",
+    "start_draft_weight_update",
+    "update_weights",
+    "finish_weight_update",
+)
 
 
 class CpuLimits(Limits):
@@ -34,6 +41,9 @@ class CpuLimits(Limits):
         *(f"int8_per_{kind} at load" for kind in ("channel_static", "group_32")),
         *(f"int4_per_{kind} at load" for kind in ("group_32", "group_32_asym")),
     )
+    refused_calls = Limits.refused_calls | dict.fromkeys(
+        WEIGHT_UPDATES, ("weight updates", "Restart the engine with the new weights")
+    )
 
     def of_engine(self, config: VllmConfig) -> Iterator[Limit]:
         yield from super().of_engine(config)
@@ -43,6 +53,7 @@ class CpuLimits(Limits):
             f"Set --block-size to a multiple of {BLOCK_MULTIPLE}",
         )
         yield from flags(config.offload_config.prefetch, "offload_group_size")
+        yield from flags(config, "weight_transfer_config")
 
     def of_ignored(self, args: EngineArgs, config: VllmConfig) -> Iterator[Limit]:
         yield from super().of_ignored(args, config)

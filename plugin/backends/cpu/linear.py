@@ -17,6 +17,7 @@ from ...ops.cpu.arguments import packed_shape
 from ...ops.cpu.memory import allocate_together, release_freed_memory
 from ...ops.cpu.packing import pack, quantize
 from ...ops.weight_formats import Rounding
+from ...runtime import logger, with_progress
 from ..quantization.config import Quantization
 from ..quantization.products import QuantizedLinear
 from . import products
@@ -25,14 +26,16 @@ from .products import Product, Stack
 
 
 class PackedLinearMethod(UnquantizedLinearMethod):
-    def __init__(self, product: Product) -> None:
+    """gives_logits: they stay in float32, since in 16 bits the best two often tie."""
+
+    def __init__(self, product: Product, gives_logits: bool = False) -> None:
         super().__init__()
-        self.product = product
+        self.product, self.gives_logits = product, gives_logits
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.ndim == 2 and x.is_contiguous():
-            return self.product(x, bias)
-        out = self.product(x.reshape(-1, x.shape[-1]).contiguous(), bias)
+            return self.product(x, bias, self.gives_logits)
+        out = self.product(x.reshape(-1, x.shape[-1]).contiguous(), bias, self.gives_logits)
         return out.view(*x.shape[:-1], self.product.outputs)
 
     def embedding(self, layer: Any, tokens: Tensor) -> Tensor:
@@ -74,13 +77,12 @@ def pack_model(model: nn.Module, config: ModelConfig, rounding: Rounding | None 
     linears: list[Any] = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
     quantization = Quantization.of(config)
     for_head = (quantization and quantization.rounding("lm_head", "head")) or rounding
-    roundings: dict[Any, Any] = dict.fromkeys(linears, rounding) | dict.fromkeys(
-        _heads(model, config), for_head
-    )
+    heads = _heads(model, config)
+    roundings: dict[Any, Any] = dict.fromkeys(linears, rounding) | dict.fromkeys(heads, for_head)
 
     plain: list[Any] = []
     quantized: list[Any] = []
-    for layer, wanted in roundings.items():
+    for layer, wanted in with_progress(roundings.items(), "Preparing the weights"):
         method, weight = layer.quant_method, layer.weight
         if isinstance(method, QuantizedLinear):
             quantized += method.products
@@ -94,16 +96,30 @@ def pack_model(model: nn.Module, config: ModelConfig, rounding: Rounding | None 
             plain.append(layer)
         else:
             quantized.append(products.linear(quantize(weight.data, wanted), config.dtype))
-            layer.quant_method = PackedLinearMethod(quantized[-1])
-            if weight not in embeddings:
+            layer.quant_method = PackedLinearMethod(quantized[-1], layer in heads)
+            if layer in heads:
+                logger.info("The LM head of %s is in %s.", config.model, wanted.format.name)
+            if weight in embeddings:
+                layer.tied_rounding = wanted
+            else:
                 layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
     _move_together(quantized)
 
     shapes = [packed_shape(len(it.weight), it.weight.shape[1], config.dtype) for it in plain]
-    for layer, into in zip(plain, allocate_together(shapes, config.dtype), strict=True):
+    places = list(zip(plain, allocate_together(shapes, config.dtype), strict=True))
+    for layer, into in with_progress(places, "Packing the weights"):
         packed = pack(layer.weight.data, into)
-        layer.quant_method = PackedLinearMethod(Product(packed, len(layer.weight)))
+        layer.quant_method = PackedLinearMethod(Product(packed, len(layer.weight)), layer in heads)
         PackedParameter(layer, "weight", [packed], lambda it: [it], keep=layer.weight in embeddings)
+
+
+def quantize_tied_heads_again(model: nn.Module) -> None:
+    """Such a head is a quantized copy of the embedding table, which may have been written to."""
+    layer: Any
+    for layer in model.modules():
+        if rounding := vars(layer).get("tied_rounding"):
+            matrix = quantize(layer.weight.data, rounding)
+            layer.quant_method.product = products.linear(matrix, layer.weight.dtype)
 
 
 def _move_together(quantized: list[Product]) -> None:

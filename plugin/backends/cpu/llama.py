@@ -11,6 +11,7 @@ from vllm.model_executor.models import llama
 from ...ops.cpu.decoder import Decoder, Layer, Projection
 from ...runtime import logger
 from ..quantization.products import QuantizedLinear
+from .parameters import derived
 
 
 class LlamaForCausalLM(llama.LlamaForCausalLM):
@@ -39,7 +40,7 @@ class LlamaForCausalLM(llama.LlamaForCausalLM):
     def attention_names(self) -> list[str]:
         return [layer.self_attn.attn.layer_name for layer in self.model.layers]
 
-    @functools.cached_property
+    @derived
     def decoder(self) -> Decoder | None:
         """Made on the first real pass, when the weights are packed and the cache is bound."""
         if self.model.layers[0].self_attn.o_proj.tp_size > 1:  # Each layer has two collectives.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -11,6 +11,7 @@ from ...ops.cpu.memory import release_freed_memory
 from ...ops.cpu.packing import pack
 from ...ops.linear import Packed, unpack
 
+T = TypeVar("T")
 # Gives views of a parameter's matrices, each [outputs, inputs].
 Split = Callable[[Tensor], Iterable[Tensor]]
 
@@ -64,6 +65,17 @@ class PackedParameter:
             pack(matrix, packed.weights)
         if not self.keep:
             self.plain.data = self.plain.new_empty(0)
+
+
+class derived(functools.cached_property[T]):
+    """A property of a module that holds copies or addresses of its parameters."""
+
+
+def forget_derived(model: nn.Module) -> None:
+    for layer in model.modules():
+        for name in list(vars(layer)):
+            if isinstance(getattr(type(layer), name, None), derived):
+                delattr(layer, name)
 
 
 def packed_parameters(model: nn.Module) -> list[PackedParameter]:

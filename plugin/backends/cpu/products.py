@@ -14,7 +14,7 @@ from ...ops.linear import Packed
 from ...ops.weight_formats import Quantized
 from ..quantization.products import QuantizedLinear
 
-__all__ = ["Product", "Stack", "linear", "quantize", "stack"]
+__all__ = ["Product", "Stack", "linear", "plain", "quantize", "stack"]
 
 
 class Product:
@@ -23,16 +23,19 @@ class Product:
         # What the matrix was last checked against, and the kernel's argument that came of it.
         self._checked: tuple[Packed | None, object, library.Linear | None] = None, None, None
 
-    def __call__(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+    def __call__(self, rows: Tensor, bias: Tensor | None, in_float32: bool = False) -> Tensor:
+        """in_float32: whether to give the sums as they are, and not in the dtype of `rows`."""
         (count, inputs), dtype = rows.shape, rows.dtype
         call = dtype, inputs, None if bias is None else bias.data_ptr()
         if self._checked[0] is not self.packed or self._checked[1] != call:
             layer = arguments.linear(self.packed, bias, dtype, inputs, self.outputs)
             self._checked = self.packed, call, layer
-        out = rows.new_empty(count, self.outputs)
+        out = rows.new_empty(count, self.outputs, dtype=torch.float32 if in_float32 else dtype)
         library.call(
             "linear",
-            library.Rows(out.data_ptr(), library.DTYPES[dtype], count, self.outputs, self.outputs),
+            library.Rows(
+                out.data_ptr(), library.DTYPES[out.dtype], count, self.outputs, self.outputs
+            ),
             arguments.rows("x", rows, dtype, count, inputs),
             self._checked[2],
         )
@@ -69,6 +72,10 @@ class Stack:
 
 def linear(matrix: Quantized, dtype: torch.dtype) -> Product:
     return Product(pack_quantized(matrix), len(matrix.codes))
+
+
+def plain(weight: Tensor) -> Product:
+    return Product(pack(weight.contiguous()), len(weight))
 
 
 def stack(

@@ -1,7 +1,5 @@
 """Recurrent layers on the CPU kernels, which work on the states where they lie."""
 
-import functools
-
 from torch import Tensor
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 
@@ -9,6 +7,7 @@ from ...ops.cpu import twins
 from ...ops.recurrent import StateBatch
 from ..recurrent import Convolution, DeltaNet, Recurrent, StateBuilder
 from .limits import limits
+from .parameters import derived
 
 
 class CpuStateBackend(GDNAttentionBackend):
@@ -20,7 +19,7 @@ class CpuStateBackend(GDNAttentionBackend):
 class CpuRecurrent(Recurrent):
     limits, backend = limits, CpuStateBackend
 
-    @functools.cached_property
+    @derived
     def _taps(self) -> tuple[Tensor, Tensor | None]:
         return self.convolution.weight[:, 0].T.contiguous(), self.convolution.bias
 
@@ -35,7 +34,7 @@ class CpuShortConv(CpuRecurrent, Convolution):
 
 
 class CpuQwenGatedDeltaNetAttention(CpuRecurrent, DeltaNet):
-    @functools.cached_property
+    @derived
     def _weights(self) -> tuple[Tensor, Tensor, Tensor, float]:
         return self.A_log.float(), self.dt_bias.float(), self.norm.weight, self.norm.eps
 

@@ -16,10 +16,10 @@ from ...spec_decode.options import Options
 from ...spec_decode.startup import announce
 from ..saving import SavingWorker
 from ..worker import BaseWorker
-from . import layers, memory, sharing
+from . import layers, memory, neighbours, sharing
 from .limits import limits
-from .linear import pack_model
-from .parameters import packed_parameters, unpacked
+from .linear import pack_model, quantize_tied_heads_again
+from .parameters import forget_derived, packed_parameters, unpacked
 
 
 class CpuWorker(BaseWorker, SavingWorker):
@@ -36,6 +36,8 @@ class CpuWorker(BaseWorker, SavingWorker):
         super().load_model(load_dummy_weights=load_dummy_weights)
         # vLLM has just dropped to one thread, expecting a device to do the work.
         torch.set_num_threads(sharing.thread_count(sharing.workers(self.vllm_config)))
+        if torch.get_num_threads() > 1:
+            neighbours.watch()
         pack_model(self.get_model(), self.model_config)
         if (drafter := self.get_draft_model()) is not None:
             spec = self.speculative_config
@@ -78,8 +80,12 @@ class CpuWorker(BaseWorker, SavingWorker):
     def apply_model(self, fn: Callable[[torch.nn.Module], Any]) -> Any:
         with self.failing_once():
             self._check_room_to_unpack()
-            with unpacked(self.get_model()):
-                return super().apply_model(fn)
+            try:
+                with unpacked(self.get_model()):
+                    return super().apply_model(fn)
+            finally:
+                quantize_tied_heads_again(self.get_model())
+                forget_derived(self.get_model())
 
     def compute_weight_checksums(self) -> dict[str, str]:
         self.refuse_if_quantized("checksums of")

@@ -18,6 +18,21 @@ WORKER = f"{__package__}.worker.CudaWorker"
 # The target's full graphs for each size of batch, on average. It keeps them within three times
 # those of an engine that does not speculate, which has nearly as many sizes.
 GRAPHS_A_SIZE = 2.75
+# The settings by which a user chooses the sizes of piecewise graphs.
+GRIDS = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "prefill_cudagraph_capture_token_sizes",
+    "max_prefill_cudagraph_capture_tokens",
+)
+
+
+def _keep_the_drafter_asleep(config: VllmConfig) -> None:
+    """Sleep level 2 discards weights for a reload, which brings back only the target's."""
+    target = config.model_config
+    kept = target.sleep_preserve_parameter_names
+    if target.enable_sleep_mode and not any(pattern.startswith("draft.") for pattern in kept):
+        target.sleep_preserve_parameter_names = [*kept, "draft.*"]
 
 
 class CudaPlatform(cuda.CudaPlatform):
@@ -28,6 +43,23 @@ class CudaPlatform(cuda.CudaPlatform):
         super().apply_config_platform_defaults(vllm_config)
         if spec_decode.in_use(vllm_config):
             engine.make_room_for_drafts(vllm_config)
+            cls()._keep_the_piecewise_grid(vllm_config)
+
+    def _keep_the_piecewise_grid(self, config: VllmConfig) -> None:
+        """An adaptive K has separate limits, with which vLLM would pad mixed steps further."""
+        from ...spec_decode import spec
+
+        compilation, plain = (
+            config.compilation_config,
+            super().get_cudagraph_capture_defaults(config),
+        )
+        is_chosen = plain.max_prefill_tokens or any(
+            getattr(compilation, it) is not None for it in GRIDS
+        )
+        if spec.is_adaptive(config) and not (is_chosen or config.model_config.enforce_eager):
+            most = min(plain.legacy_max_tokens, config.scheduler_config.max_num_batched_tokens)
+            sizes = [1, 2, 4, *range(8, 256, 8), *range(256, most + 1, 16)]  # Plain decoding's.
+            compilation.prefill_cudagraph_capture_token_sizes = [it for it in sizes if it <= most]
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
@@ -40,6 +72,7 @@ class CudaPlatform(cuda.CudaPlatform):
                 )
             parallel.worker_cls = WORKER
             engine.install_scheduler(vllm_config)
+            _keep_the_drafter_asleep(vllm_config)
         super().check_and_update_config(vllm_config)
 
     def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:

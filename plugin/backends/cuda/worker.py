@@ -3,13 +3,14 @@
 from vllm.v1.worker.gpu_worker import Worker
 
 from ...ops import cuda
-from ...runtime import logger
+from ...runtime import logger, start_worker
 from ...spec_decode.startup import announce
 from ..runner import ModelRunner
 
 
 class CudaWorker(Worker):
     def _make_model_runner(self) -> ModelRunner:
+        start_worker()
         # The device has been chosen by now, so the kernels are tried on the right one.
         if problem := cuda.install():
             logger.warning(

@@ -1,13 +1,10 @@
 """Twins of the Triton kernels that vLLM's runner launches.
 
 Most are in NumPy, for tensors in host memory. Those of its speculators are in torch, and Ascend
-runs them too. Each takes its kernel's arguments by position. `patch.contract` checks that they have
-not moved.
+runs them too. Each takes its kernel's arguments by name: see `twin.py`.
 """
 
 import functools
-
-from vllm.triton_utils.dispatcher import register_kernels
 
 from . import (  # noqa: F401
     batch,
@@ -24,9 +21,9 @@ from . import (  # noqa: F401
     speculation,
     thinking,
 )
-from .twin import TWINS
+from .twin import TWINS, register
 
 
 @functools.cache
 def install() -> None:
-    register_kernels(TWINS)
+    register(TWINS)

@@ -9,42 +9,41 @@ from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from .twin import replaces, requests_of_rows
 
 
-@replaces("gpu.spec_decode.dflash.speculator.prepare_dflash_inputs", in_torch=True)
+@replaces(
+    "gpu.spec_decode.dflash.speculator.prepare_dflash_inputs",
+    in_torch=True,
+    ignores="cp_rank cp_size cp_interleave max_num_reqs max_num_tokens",
+)
 def prepare_inputs(
-    buffers: Any,
-    query_slots: Tensor,
+    input_buffers: Any,
+    query_slot_mapping: Tensor,
     context_positions: Tensor,
-    context_slots: Tensor,
+    context_slot_mapping: Tensor,
     sample_indices: Tensor,
-    sample_positions: Tensor,
-    sample_req_indices: Tensor,
+    sample_pos: Tensor,
+    sample_idx_mapping: Tensor,
     temperature: Tensor,
     seeds: Tensor,
-    batch: Any,
+    input_batch: Any,
     num_sampled: Tensor,
     num_rejected: Tensor,
     last_sampled: Tensor,
     next_prefill_tokens: Tensor,
-    target_temperature: Tensor,
-    target_seeds: Tensor,
+    input_temperature: Tensor,
+    input_seeds: Tensor,
     block_table: Tensor,
     block_size: int,
     block_stride: int,
-    _cp_rank: int,
-    _cp_size: int,
-    _cp_interleave: int,
-    mask_token_id: int,
-    width: int,
-    num_drafts: int,
-    _max_num_reqs: int,
-    _max_num_tokens: int,
+    parallel_drafting_token_id: int,
+    num_query_per_req: int,
+    num_speculative_steps: int,
     max_model_len: int,
     sample_from_anchor: bool = False,
-    num_reqs: int | None = None,
+    num_reqs_override: int | None = None,
 ) -> None:
     """width: the queries in a request's block, of which the first is its newest token."""
-    count, device = num_reqs or batch.num_reqs, block_table.device
-    req_indices, size = batch.idx_mapping[:count], int(batch.query_start_loc_np[count])
+    count, device = num_reqs_override or input_batch.num_reqs, block_table.device
+    req_indices, size = input_batch.idx_mapping[:count], int(input_batch.query_start_loc_np[count])
 
     def slots(request: Tensor, positions: Tensor, is_wanted: Tensor) -> Tensor:
         blocks = block_table[request, positions // block_size].long()
@@ -52,31 +51,39 @@ def prepare_inputs(
         found = blocks * block_stride + positions % block_size
         return torch.where(is_wanted & (blocks != 0), found, PAD_SLOT_ID)
 
-    rows, request = requests_of_rows(batch.query_start_loc[: count + 1], size)
-    last = batch.query_start_loc[1 : count + 1] - 1 - num_rejected[:count]
+    rows, request = requests_of_rows(input_batch.query_start_loc[: count + 1], size)
+    last = input_batch.query_start_loc[1 : count + 1] - 1 - num_rejected[:count]
     is_kept = rows <= last[request]
-    context_positions[:size] = batch.positions[:size] * is_kept
-    context_slots[:size] = slots(request, context_positions[:size], is_kept)
+    context_positions[:size] = input_batch.positions[:size] * is_kept
+    context_slot_mapping[:size] = slots(request, context_positions[:size], is_kept)
 
-    queries = torch.arange(count * width, device=device).view(count, width)
-    positions = batch.positions[last, None] + 1 + queries[:1]
+    queries = torch.arange(count * num_query_per_req, device=device).view(count, num_query_per_req)
+    positions = input_batch.positions[last, None] + 1 + queries[:1]
     inside = positions.clamp(max=max_model_len - 1)
     newest = torch.where(
         num_sampled[:count] > 0, last_sampled[req_indices, 0], next_prefill_tokens[0, req_indices]
     )
-    sampled = slice(width - num_drafts, None)
+    sampled = slice(num_query_per_req - num_speculative_steps, None)
     for buffer, values, spare in (
-        (buffers.input_ids, torch.where(queries[:1] == 0, newest[:, None], mask_token_id), 0),
-        (buffers.positions, inside, 0),
-        (buffers.is_padding, queries < 0, True),
-        (buffers.query_start_loc, queries[:, 0], count * width),
-        (buffers.seq_lens, inside[:, -1] + 1, 0),
-        (query_slots, slots(queries // width, inside, positions == inside), PAD_SLOT_ID),
+        (
+            input_buffers.input_ids,
+            torch.where(queries[:1] == 0, newest[:, None], parallel_drafting_token_id),
+            0,
+        ),
+        (input_buffers.positions, inside, 0),
+        (input_buffers.is_padding, queries < 0, True),
+        (input_buffers.query_start_loc, queries[:, 0], count * num_query_per_req),
+        (input_buffers.seq_lens, inside[:, -1] + 1, 0),
+        (
+            query_slot_mapping,
+            slots(queries // num_query_per_req, inside, positions == inside),
+            PAD_SLOT_ID,
+        ),
         (sample_indices, queries[:, sampled], 0),
-        (sample_positions, positions[:, sampled] + int(sample_from_anchor), 0),
-        (sample_req_indices, req_indices[:, None].expand(count, num_drafts), -1),
+        (sample_pos, positions[:, sampled] + int(sample_from_anchor), 0),
+        (sample_idx_mapping, req_indices[:, None].expand(count, num_speculative_steps), -1),
     ):
         buffer[: values.numel()] = values.flatten()
         buffer[values.numel() :].fill_(spare)
-    temperature[req_indices] = target_temperature[req_indices]
-    seeds[req_indices] = target_seeds[req_indices]
+    temperature[req_indices] = input_temperature[req_indices]
+    seeds[req_indices] = input_seeds[req_indices]

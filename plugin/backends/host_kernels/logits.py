@@ -1,7 +1,8 @@
 """The sampling options that change logits in place.
 
-`req_indices` gives each row's request. A row's depth is how many of this step's drafts precede
-the token that it predicts. Those drafts are the inputs of the last `depth` rows, its own included.
+`expanded_idx_mapping` gives each row's request. `expanded_local_pos` gives its depth: how many of
+this step's drafts precede the token that it predicts. Those drafts are the inputs of the last
+`depth` rows, its own included.
 """
 
 import math
@@ -22,36 +23,30 @@ def _bits(words: Array, count: int) -> Array:
     return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(bool)
 
 
-@replaces("gpu.sample.gumbel._temperature_kernel")
+@replaces("gpu.sample.gumbel._temperature_kernel", ignores="vocab_size")
 def temperature(
     grid: Any,
     logits: Tensor,
-    _stride: int,
-    req_indices: Array,
-    values: Tensor,
-    _vocab: int,
-    **_: Any,
+    expanded_idx_mapping: Array,
+    temperature: Tensor,
 ) -> None:
-    chosen = values[req_indices, None]
+    chosen = temperature[expanded_idx_mapping, None]
     logits /= torch.where(chosen == 0, 1, chosen)
 
 
-@replaces("gpu.sample.min_p._min_p_kernel")
+@replaces("gpu.sample.min_p._min_p_kernel", ignores="vocab_size")
 def min_p(
     grid: Any,
     logits: Tensor,
-    _stride: int,
-    req_indices: Array,
-    values: Tensor,
-    _vocab: int,
-    **_: Any,
+    expanded_idx_mapping: Array,
+    min_p: Tensor,
 ) -> None:
-    floor = logits.amax(dim=1, keepdim=True) + values[req_indices, None].log()
+    floor = logits.amax(dim=1, keepdim=True) + min_p[expanded_idx_mapping, None].log()
     logits.masked_fill_(logits < floor, -math.inf)
 
 
-@replaces("vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p")
-def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: Any) -> Tensor:
+@replaces("vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p", ignores="has_topp_only_rows")
+def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
     """vLLM's torch version sorts every row with its indices, which takes as long as drafting.
 
     It also applies top-p to rows that did not ask for it, where rounding can remove tokens.
@@ -77,91 +72,83 @@ def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: Any) ->
 @replaces("gpu.sample.penalties._bincount_kernel")
 def bincount(
     grid: Any,
-    req_indices: Array,
+    expanded_idx_mapping: Array,
     all_token_ids: Array,
-    _tokens_stride: int,
-    prompt_lens: Array,
-    prefill_lens: Array,
-    prompt_masks: Array,
-    _masks_stride: int,
-    output_counts: Array,
-    _counts_stride: int,
-    **_: Any,
+    prompt_len: Array,
+    prefill_len: Array,
+    prompt_bin_mask: Array,
+    output_bin_counts: Array,
 ) -> None:
-    for req_index in req_indices:
+    for req_index in expanded_idx_mapping:
         prompt, output = np.split(
-            all_token_ids[req_index, : prefill_lens[req_index]], [prompt_lens[req_index]]
+            all_token_ids[req_index, : prefill_len[req_index]], [prompt_len[req_index]]
         )
-        np.bitwise_or.at(prompt_masks[req_index], prompt // 32, np.int32(1) << prompt % 32)
-        np.add.at(output_counts[req_index], output, 1)
+        np.bitwise_or.at(prompt_bin_mask[req_index], prompt // 32, np.int32(1) << prompt % 32)
+        np.add.at(output_bin_counts[req_index], output, 1)
 
 
 @replaces("gpu.sample.penalties._penalties_kernel")
 def penalties(
     grid: Any,
     logits: Tensor,
-    _stride: int,
-    req_indices: Array,
-    inputs: Array,
-    depths: Array,
-    repetition: Tensor,
-    frequency: Tensor,
-    presence: Tensor,
-    prompt_masks: Array,
-    _masks_stride: int,
-    output_counts: Array,
-    _counts_stride: int,
+    expanded_idx_mapping: Array,
+    token_ids: Array,
+    expanded_local_pos: Array,
+    repetition_penalty: Tensor,
+    frequency_penalty: Tensor,
+    presence_penalty: Tensor,
+    prompt_bin_mask: Array,
+    output_bin_counts: Array,
     vocab_size: int,
-    **_: Any,
 ) -> None:
-    for row, (scores, req_index) in enumerate(zip(logits.numpy(), req_indices, strict=True)):
-        scale, per_use, if_used = (p.numpy()[req_index] for p in (repetition, frequency, presence))
+    for row, (scores, req_index) in enumerate(
+        zip(logits.numpy(), expanded_idx_mapping, strict=True)
+    ):
+        scale, per_use, if_used = (
+            p.numpy()[req_index] for p in (repetition_penalty, frequency_penalty, presence_penalty)
+        )
         if (scale, per_use, if_used) == (1, 0, 0):
             continue
-        counts = output_counts[req_index].astype(np.float32)
-        drafts = drafts_before(row, inputs, depths)
+        counts = output_bin_counts[req_index].astype(np.float32)
+        drafts = drafts_before(row, token_ids, expanded_local_pos)
         np.add.at(counts, drafts[drafts >= 0], 1)
-        seen = np.flatnonzero(_bits(prompt_masks[req_index], vocab_size) | (counts > 0))
+        seen = np.flatnonzero(_bits(prompt_bin_mask[req_index], vocab_size) | (counts > 0))
         scores[seen] *= np.where(scores[seen] > 0, 1 / scale, scale)
         scores -= per_use * counts
         scores -= if_used * (counts > 0)
 
 
-@replaces("gpu.sample.logit_bias._bias_kernel")
+@replaces(
+    "gpu.sample.logit_bias._bias_kernel",
+    ignores="vocab_size LOGITS_BLOCK_SIZE CHECK_ALL_MASKED_ROWS",
+)
 def bias(
     grid: Any,
     logits: Tensor,
-    _stride: int,
-    _vocab: int,
-    req_indices: Array,
-    num_allowed: Array,
-    allowed_ids: Array,
-    _allowed_stride: int,
-    num_biased: Array,
-    biased_ids: Array,
-    _biased_stride: int,
-    biases: Tensor,
-    _biases_stride: int,
-    positions: Array,
+    expanded_idx_mapping: Array,
+    num_allowed_token_ids: Array,
+    allowed_token_ids: Array,
+    num_logit_bias: Array,
+    bias_token_ids: Array,
+    bias: Tensor,
+    pos: Array,
     min_lens: Array,
-    num_stops: Array,
-    may_stop_if_stuck: Array,
-    stop_ids: Array,
-    _stops_stride: int,
-    **_: Any,
+    num_stop_token_ids: Array,
+    restore_when_all_masked: Array,
+    stop_token_ids: Array,
 ) -> None:
-    for scores, req_index, position in zip(logits.numpy(), req_indices, positions, strict=True):
-        if len(allowed := allowed_ids[req_index, : num_allowed[req_index]]):
+    for scores, req_index, position in zip(logits.numpy(), expanded_idx_mapping, pos, strict=True):
+        if len(allowed := allowed_token_ids[req_index, : num_allowed_token_ids[req_index]]):
             kept = scores[allowed]
             scores[:] = -math.inf
             scores[allowed] = kept
-        count = num_biased[req_index]
-        scores[biased_ids[req_index, :count]] += biases.numpy()[req_index, :count]
+        count = num_logit_bias[req_index]
+        scores[bias_token_ids[req_index, :count]] += bias.numpy()[req_index, :count]
         if position + 1 < min_lens[req_index]:
-            stops = stop_ids[req_index, : num_stops[req_index]]
+            stops = stop_token_ids[req_index, : num_stop_token_ids[req_index]]
             kept = scores[stops]
             scores[stops] = -math.inf
-            if may_stop_if_stuck[req_index] and scores.max() == -math.inf:
+            if restore_when_all_masked[req_index] and scores.max() == -math.inf:
                 scores[stops] = np.where(np.isfinite(kept), kept, -math.inf)
 
 
@@ -169,28 +156,25 @@ def bias(
 def bad_words(
     grid: Any,
     logits: Tensor,
-    _stride: int,
-    req_indices: Array,
-    word_tokens: Array,
-    _words_stride: int,
-    word_starts: Array,
-    _starts_stride: int,
-    num_words: Array,
+    expanded_idx_mapping: Array,
+    bad_word_token_ids: Array,
+    bad_word_offsets: Array,
+    num_bad_words: Array,
     all_token_ids: Array,
-    _tokens_stride: int,
-    prompt_lens: Array,
-    total_lens: Array,
-    inputs: Array,
-    depths: Array,
+    prompt_len: Array,
+    total_len: Array,
+    input_ids: Array,
+    expanded_local_pos: Array,
 ) -> None:
-    for row, req_index in enumerate(req_indices):
-        if not num_words[req_index]:
+    for row, req_index in enumerate(expanded_idx_mapping):
+        if not num_bad_words[req_index]:
             continue
-        longest = np.diff(word_starts[req_index, : num_words[req_index] + 1]).max()
-        output = all_token_ids[req_index, prompt_lens[req_index] : total_lens[req_index]][-longest:]
-        text = np.append(output, drafts_before(row, inputs, depths))
+        longest = np.diff(bad_word_offsets[req_index, : num_bad_words[req_index] + 1]).max()
+        output = all_token_ids[req_index, prompt_len[req_index] : total_len[req_index]][-longest:]
+        text = np.append(output, drafts_before(row, input_ids, expanded_local_pos))
         for word in np.split(
-            word_tokens[req_index], word_starts[req_index, 1 : num_words[req_index] + 1]
+            bad_word_token_ids[req_index],
+            bad_word_offsets[req_index, 1 : num_bad_words[req_index] + 1],
         )[:-1]:
             if np.array_equal(word[:-1], text[max(0, len(text) + 1 - len(word)) :]):
                 logits[row, word[-1]] = -math.inf
@@ -200,16 +184,13 @@ def bad_words(
 def apply_grammar_bitmask(
     grid: Any,
     logits: Tensor,
-    _stride: int,
-    places: Array,
+    logits_indices: Array,
     cu_num_logits: Array,
-    masks: Array,
-    _masks_stride: int,
+    bitmask: Array,
     vocab_size: int,
     MASK_STRIDE: int,
-    **_: Any,
 ) -> None:
-    for mask, place in zip(masks, places, strict=True):
+    for mask, place in zip(bitmask, logits_indices, strict=True):
         request, depth = divmod(place, MASK_STRIDE)
         row = cu_num_logits[request] + depth
         if row < cu_num_logits[request + 1]:

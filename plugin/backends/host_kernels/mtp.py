@@ -33,106 +33,132 @@ def _fill(
     out[:size] = torch.where(is_kept.view(like_rows), values, out[:size])
 
 
-@replaces(f"{MODULE}.prepare_input_buffers", in_torch=True)
+@replaces(f"{MODULE}.prepare_input_buffers", in_torch=True, ignores="max_num_reqs")
 def prepare_tokens(
-    count: int,
-    batch: Any,
-    cached_ids: Tensor,
-    num_cached: Tensor,
+    num_reqs: int,
+    input_batch: Any,
+    cached_draft_input_ids: Tensor,
+    num_cached_tokens: Tensor,
     num_sampled: Tensor,
     num_rejected: Tensor,
     last_sampled: Tensor,
     next_prefill_tokens: Tensor,
-    known_tokens: Tensor,
-    buffers: Any,
-    last_rows: Tensor,
-    _max_num_reqs: int,
-    num_drafts: int,
+    draft_input_id_overrides: Tensor,
+    input_buffers: Any,
+    last_token_indices: Tensor,
+    num_speculative_steps: int,
 ) -> None:
     """known_tokens: what later modules take in place of drafts, in the middle of a prompt."""
-    starts, req_indices = batch.query_start_loc[: count + 1], batch.idx_mapping
-    num_redone, has_sampled = _num_redone(batch, num_rejected, num_cached), num_sampled > 0
-    ahead = next_prefill_tokens[:num_drafts, req_indices].T
-    known_tokens[:count] = torch.where(has_sampled[:, None], -1, ahead[:, 1:])
-    last_rows[:count] = last = starts[1:] - 1 - num_rejected + num_redone
-
-    _fill(buffers.input_ids, batch.input_ids.roll(-1), cached_ids, batch, num_rejected, num_redone)
-    newest = torch.where(has_sampled, last_sampled[req_indices, 0], ahead[:, 0])
-    buffers.input_ids[last] = newest.int()
-    rows, request = requests_of_rows(starts, size := batch.num_tokens)
-    positions = batch.positions[:size] - num_redone[request]
-    buffers.positions[:size] = torch.where(
-        rows <= last[request], positions, buffers.positions[:size]
+    starts, req_indices = input_batch.query_start_loc[: num_reqs + 1], input_batch.idx_mapping
+    num_redone, has_sampled = (
+        _num_redone(input_batch, num_rejected, num_cached_tokens),
+        num_sampled > 0,
     )
-    buffers.seq_lens[:count] = batch.seq_lens[:count] - num_redone
-    buffers.query_start_loc[count:] = starts[count]
-    buffers.seq_lens[count:].zero_()
-    last_rows[count:].zero_()
+    ahead = next_prefill_tokens[:num_speculative_steps, req_indices].T
+    draft_input_id_overrides[:num_reqs] = torch.where(has_sampled[:, None], -1, ahead[:, 1:])
+    last_token_indices[:num_reqs] = last = starts[1:] - 1 - num_rejected + num_redone
+
+    _fill(
+        input_buffers.input_ids,
+        input_batch.input_ids.roll(-1),
+        cached_draft_input_ids,
+        input_batch,
+        num_rejected,
+        num_redone,
+    )
+    newest = torch.where(has_sampled, last_sampled[req_indices, 0], ahead[:, 0])
+    input_buffers.input_ids[last] = newest.int()
+    rows, request = requests_of_rows(starts, size := input_batch.num_tokens)
+    positions = input_batch.positions[:size] - num_redone[request]
+    input_buffers.positions[:size] = torch.where(
+        rows <= last[request], positions, input_buffers.positions[:size]
+    )
+    input_buffers.seq_lens[:num_reqs] = input_batch.seq_lens[:num_reqs] - num_redone
+    input_buffers.query_start_loc[num_reqs:] = starts[num_reqs]
+    input_buffers.seq_lens[num_reqs:].zero_()
+    last_token_indices[num_reqs:].zero_()
 
 
-@replaces(f"{MODULE}.prepare_input_hidden_states_and_embeddings", in_torch=True)
+@replaces(
+    f"{MODULE}.prepare_input_hidden_states_and_embeddings",
+    in_torch=True,
+    ignores="num_reqs max_query_len input_embeds cached_draft_input_embeds input_buffers "
+    "num_speculative_steps",
+)
 def prepare_hidden_states(
-    _count: int,
-    _max_query_len: int,
-    hidden: Tensor,
-    target_hidden: Tensor,
-    cached_hidden: Tensor,
-    num_cached: Tensor,
-    _embeddings: None,
-    _cached_embeddings: None,
-    batch: Any,
-    _buffers: Any,
+    hidden_states: Tensor,
+    target_hidden_states: Tensor,
+    cached_target_hidden_states: Tensor,
+    num_cached_tokens: Tensor,
+    input_batch: Any,
     num_rejected: Tensor,
-    _num_drafts: int,
 ) -> None:
-    num_redone = _num_redone(batch, num_rejected, num_cached)
-    _fill(hidden, target_hidden, cached_hidden, batch, num_rejected, num_redone)
+    num_redone = _num_redone(input_batch, num_rejected, num_cached_tokens)
+    _fill(
+        hidden_states,
+        target_hidden_states,
+        cached_target_hidden_states,
+        input_batch,
+        num_rejected,
+        num_redone,
+    )
 
 
 @replaces(f"{MODULE}.pad_trailing_draft_slots", in_torch=True)
-def pad_spare_slots(slots: Tensor, query_start_loc: Tensor, last_rows: Tensor, count: int) -> None:
-    rows, request = requests_of_rows(query_start_loc[: count + 1], slots.shape[1])
-    slots.masked_fill_(rows > last_rows[request], PAD_SLOT_ID)
+def pad_spare_slots(
+    slot_mappings: Tensor, query_start_loc: Tensor, last_token_indices: Tensor, num_reqs: int
+) -> None:
+    rows, request = requests_of_rows(query_start_loc[: num_reqs + 1], slot_mappings.shape[1])
+    slot_mappings.masked_fill_(rows > last_token_indices[request], PAD_SLOT_ID)
 
 
-@replaces(f"{MODULE}.cache_inputs", in_torch=True)
+@replaces(
+    f"{MODULE}.cache_inputs", in_torch=True, ignores="draft_input_embeds cached_draft_input_embeds"
+)
 def cache_last_rows(
-    buffers: Any,
-    _embeddings: None,
-    hidden: Tensor,
-    cached_ids: Tensor,
-    _cached_embeddings: None,
-    cached_hidden: Tensor,
-    num_cached: Tensor,
-    last_rows: Tensor,
-    req_indices: Tensor,
-    count: int,
-    num_drafts: int,
+    input_buffers: Any,
+    draft_input_hidden_states: Tensor,
+    cached_draft_input_ids: Tensor,
+    cached_target_hidden_states: Tensor,
+    num_cached_tokens: Tensor,
+    last_token_indices: Tensor,
+    idx_mapping: Tensor,
+    num_reqs: int,
+    num_speculative_steps: int,
     use_input_embeds: bool,
 ) -> None:
     # Every index looks for its request, since a graph's spare requests have none to write to.
-    found = req_indices[:count] == torch.arange(len(num_cached), device=hidden.device)[:, None]
+    found = (
+        idx_mapping[:num_reqs]
+        == torch.arange(len(num_cached_tokens), device=draft_input_hidden_states.device)[:, None]
+    )
     request, is_in_step = found.int().argmax(1), found.any(1)
-    rows = last_rows[request, None] + torch.arange(2 - num_drafts, 1, device=hidden.device)
-    is_new = is_in_step[:, None] & (rows >= buffers.query_start_loc[request, None])
+    rows = last_token_indices[request, None] + torch.arange(
+        2 - num_speculative_steps, 1, device=draft_input_hidden_states.device
+    )
+    is_new = is_in_step[:, None] & (rows >= input_buffers.query_start_loc[request, None])
     rows = rows.clamp(min=0)
-    cached_ids[:] = torch.where(is_new, buffers.input_ids[rows], cached_ids)
-    cached_hidden[:] = torch.where(is_new[..., None], hidden[rows], cached_hidden)
-    num_cached[:] = torch.where(is_in_step, is_new.sum(1), num_cached)
+    cached_draft_input_ids[:] = torch.where(
+        is_new, input_buffers.input_ids[rows], cached_draft_input_ids
+    )
+    cached_target_hidden_states[:] = torch.where(
+        is_new[..., None], draft_input_hidden_states[rows], cached_target_hidden_states
+    )
+    num_cached_tokens[:] = torch.where(is_in_step, is_new.sum(1), num_cached_tokens)
 
 
-@replaces(f"{MODULE}.update_draft_inputs", in_torch=True)
+@replaces(f"{MODULE}.update_draft_inputs", in_torch=True, ignores="draft_embeds input_embeds")
 def shift_tokens(
-    drafts: Tensor,
-    _draft_embeddings: None,
-    buffers: Any,
-    _embeddings: None,
-    last_rows: Tensor,
-    req_indices: Tensor,
-    count: int,
+    draft_tokens: Tensor,
+    input_buffers: Any,
+    last_token_indices: Tensor,
+    idx_mapping: Tensor,
+    num_reqs: int,
 ) -> None:
-    tokens = buffers.input_ids
-    rows, request = requests_of_rows(buffers.query_start_loc[: count + 1], len(tokens))
-    shifted = torch.where(rows == last_rows[request], drafts[request], tokens.roll(-1))
-    is_real = (rows <= last_rows[request]) & (req_indices[request] >= 0)
+    tokens = input_buffers.input_ids
+    rows, request = requests_of_rows(input_buffers.query_start_loc[: num_reqs + 1], len(tokens))
+    shifted = torch.where(
+        rows == last_token_indices[request], draft_tokens[request], tokens.roll(-1)
+    )
+    is_real = (rows <= last_token_indices[request]) & (idx_mapping[request] >= 0)
     tokens[:] = torch.where(is_real, shifted, tokens)

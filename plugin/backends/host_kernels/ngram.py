@@ -10,53 +10,47 @@ import numpy as np
 from .twin import Array, replaces
 
 
-@replaces("gpu.spec_decode.ngram.speculator._ngram_scan_kernel")
+@replaces("gpu.spec_decode.ngram.speculator._ngram_scan_kernel", ignores="MAX_N_PO2 BLOCK_L")
 def find_repeats(
     grid: Any,
-    all_token_ids: Array,
-    _tokens_stride: int,
-    req_indices: Array,
-    total_lens: Array,
+    token_ids: Array,
+    idx_mapping: Array,
+    total_len: Array,
     num_sampled: Array,
-    scores: Array,
-    _scores_stride: int,
-    max_model_len: int,
-    shortest: int,
-    longest: int,
-    *_sizes: int,
-    **_: Any,
+    scratch: Array,
+    L: int,
+    MIN_N: int,
+    MAX_N: int,
 ) -> None:
     """vLLM's kernel gives a best score for each block of the text. This puts all in block 0."""
-    scores[: len(req_indices)] = 0
+    scratch[: len(idx_mapping)] = 0
     for i in np.flatnonzero(num_sampled > 0):
-        text = all_token_ids[req_indices[i], : total_lens[req_indices[i]]]
+        text = token_ids[idx_mapping[i], : total_len[idx_mapping[i]]]
         ends = np.arange(1, len(text))
-        for n in range(1, min(longest, len(text)) + 1):
+        for n in range(1, min(MAX_N, len(text)) + 1):
             ends = ends[ends >= n]
             ends = ends[text[ends - n] == text[-n]]
-            if n >= shortest and len(ends):
-                scores[i, 0] = n * (max_model_len + 1) + ends[-1] - n + 1
+            if n >= MIN_N and len(ends):
+                scratch[i, 0] = n * (L + 1) + ends[-1] - n + 1
 
 
-@replaces("gpu.spec_decode.ngram.speculator._ngram_finalize_kernel")
+@replaces(
+    "gpu.spec_decode.ngram.speculator._ngram_finalize_kernel",
+    ignores="num_sampled N_BLOCKS K K_PO2 N_BLOCKS_PO2",
+)
 def copy_continuations(
     grid: Any,
-    all_token_ids: Array,
-    _tokens_stride: int,
-    req_indices: Array,
-    total_lens: Array,
-    _num_sampled: Array,
+    token_ids: Array,
+    idx_mapping: Array,
+    total_len: Array,
     last_sampled: Array,
-    scores: Array,
-    _scores_stride: int,
+    scratch: Array,
     drafts: Array,
-    max_model_len: int,
-    *_sizes: int,
-    **_: Any,
+    L: int,
 ) -> None:
-    for req_index, score, row in zip(req_indices, scores.max(axis=1), drafts, strict=False):
+    for req_index, score, row in zip(idx_mapping, scratch.max(axis=1), drafts, strict=False):
         row[:] = last_sampled[req_index]
         if score:
-            start = sum(divmod(score - 1, max_model_len + 1))
-            following = all_token_ids[req_index, start : total_lens[req_index]][: len(row)]
+            start = sum(divmod(score - 1, L + 1))
+            following = token_ids[req_index, start : total_len[req_index]][: len(row)]
             row[: len(following)] = following

@@ -43,39 +43,40 @@ def _choose(
     return int((scores + noise(seed, position, len(scores), double)).argmax()), False
 
 
-@replaces("gpu.spec_decode.rejection_sampler_utils.rejection_sample")
+@replaces(
+    "gpu.spec_decode.rejection_sampler_utils.rejection_sample",
+    ignores="expanded_idx_mapping expanded_local_pos skip_masked_vocab_blocks draft_temperature "
+    "synthetic_conditional_rates use_block_verification contexts watermarking watermark_key "
+    "watermarking_skip_mask fly_window_size fly_entropy_threshold fly_entropy_top_k",
+)
 def rejection_sample(
-    logits: Tensor,
-    draft_logits: Any,
-    inputs: Tensor,
+    target_logits: Tensor,
+    draft_logits_cache: Any,
+    draft_sampled: Tensor,
     cu_num_logits: Tensor,
-    positions: Tensor,
-    req_indices: Tensor,
-    _row_req_indices: Tensor,
-    _depths: Tensor,
-    temperatures: Tensor,
-    seeds: Tensor,
-    num_drafts: int,
-    *_variants: Any,  # Other rules, which start-up refuses.
+    pos: Tensor,
+    idx_mapping: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
+    num_speculative_steps: int,
     use_fp64: bool = False,
-    **_: Any,
 ) -> tuple[Tensor, Tensor]:
-    sampled = np.full((len(req_indices), num_drafts + 1), -1)
+    sampled = np.full((len(idx_mapping), num_speculative_steps + 1), -1)
     for tokens, req_index, rows in zip(
-        sampled, req_indices.tolist(), spans(cu_num_logits.numpy(), len(req_indices)), strict=True
+        sampled, idx_mapping.tolist(), spans(cu_num_logits.numpy(), len(idx_mapping)), strict=True
     ):
-        temperature, seed = float(temperatures[req_index]), int(seeds[req_index])
-        for depth, draft in enumerate([*inputs[rows].tolist()[1:], -1]):
+        own_temperature, own_seed = float(temperature[req_index]), int(seed[req_index])
+        for depth, draft in enumerate([*draft_sampled[rows].tolist()[1:], -1]):
             row = rows.start + depth
-            if temperature == 0:
-                tokens[depth] = logits[row].argmax()
+            if own_temperature == 0:
+                tokens[depth] = target_logits[row].argmax()
                 accepted = tokens[depth] == draft
             else:
                 scaled = None
-                if draft_logits is not None and draft >= 0:
-                    scaled = draft_logits.values[req_index, depth].float() / temperature
+                if draft_logits_cache is not None and draft >= 0:
+                    scaled = draft_logits_cache.values[req_index, depth].float() / own_temperature
                 tokens[depth], accepted = _choose(
-                    logits[row], draft, scaled, seed, int(positions[row]), use_fp64
+                    target_logits[row], draft, scaled, own_seed, int(pos[row]), use_fp64
                 )
             if not accepted:
                 break

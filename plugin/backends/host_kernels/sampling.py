@@ -41,59 +41,47 @@ def noise(seed: int, position: int, vocab_size: int, double: bool) -> Array:
     return -np.log(-np.log1p(-np.minimum(uniform, 1 - 2.0**-24)))
 
 
-@replaces("gpu.sample.gumbel._gumbel_sample_kernel")
+@replaces(
+    "gpu.sample.gumbel._gumbel_sample_kernel",
+    ignores="logits_cache_col logits_cache_source logits_cache_row_mapping PER_TOKEN_COL HAS_BIAS",
+)
 def gumbel_sample(
     grid: Any,
-    winners: Array,
-    _winners_stride: int,
-    winning_scores: Tensor,
-    _scores_stride: int,
+    local_argmax: Array,
+    local_max: Tensor,
     logits_cache: Tensor | None,
-    _cache_stride: int,
-    _cache_step_stride: int,
-    _cache_step: Any,
-    _cache_source: Any,
-    _source_stride: int,
-    _cache_rows: Any,
     logits: Tensor,
-    _logits_stride: int,
     bias: Tensor | None,
-    _bias_stride: int,
-    req_indices: Array,
+    expanded_idx_mapping: Array,
     seeds: Array,
-    positions: Array,
-    temperatures: Tensor,
+    pos: Array,
+    temp: Tensor,
     vocab_size: int,
     IS_DRAFTING: bool,
     APPLY_TEMPERATURE: bool,
     USE_FP64: bool,
-    **_: Any,
 ) -> None:
     """vLLM's kernel gives a winner for each block of the vocabulary. Here block 0 has the row's."""
     if logits_cache is not None:
         raise NotImplementedError("Caching draft logits has no twin.")
-    best = winning_scores.numpy()
+    best = local_max.numpy()
     best[:] = -math.inf
-    for row, req_index in enumerate(req_indices.tolist()):
+    for row, req_index in enumerate(expanded_idx_mapping.tolist()):
         scores = (logits[row] if bias is None else logits[row] + bias[row]).float().numpy()
-        if req_index >= 0 and (temperature := temperatures.numpy()[req_index]):
+        if req_index >= 0 and (temperature := temp.numpy()[req_index]):
             if APPLY_TEMPERATURE:
                 scores = scores / temperature
-            position = int(positions[row]) + DRAFT_SALT * IS_DRAFTING
+            position = int(pos[row]) + DRAFT_SALT * IS_DRAFTING
             scores = scores + noise(int(seeds[req_index]), position, vocab_size, USE_FP64)
-        winners[row, 0] = scores.argmax()
-        best[row, 0] = scores[winners[row, 0]]
+        local_argmax[row, 0] = scores.argmax()
+        best[row, 0] = scores[local_argmax[row, 0]]
 
 
-@replaces("gpu.sample.gumbel._gumbel_combine_kernel")
+@replaces("gpu.sample.gumbel._gumbel_combine_kernel", ignores="num_blocks PADDED_NUM_BLOCKS")
 def gumbel_combine(
     grid: Any,
-    winners: Array,
-    _winners_stride: int,
-    winning_scores: Tensor,
-    _scores_stride: int,
+    local_argmax: Array,
+    local_max: Tensor,
     sampled: Array,
-    _num_blocks: int,
-    **_: Any,
 ) -> None:
-    sampled[:] = winners[np.arange(len(sampled)), winning_scores.numpy().argmax(axis=1)]
+    sampled[:] = local_argmax[np.arange(len(sampled)), local_max.numpy().argmax(axis=1)]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...runtime import with_progress
 from ...spec_decode.formats.files import load
 from .readers import Matrix, Scheme, Stored, misfit, stacked_mxfp4
 
@@ -16,6 +17,7 @@ SIGNS = {"qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv
 # Calibration for what stays in 16 bits here, or is rounded more finely than it was calibrated.
 CALIBRATION = {"input_scale", "input_zero_point", "output_scale", "activation_scale", "kv_scale"}
 CALIBRATION |= {f"{it}_{part}" for it in "qkv" for part in ("scale", "zero_point")}
+MISTRAL_NAMES = {"qscale_weight": "weight_scale", "qscale_act": "input_scale"}
 # A mapped file stays in memory as far as it has been read, so it is mapped afresh this often.
 MOST_MAPPED_BYTES = 1 << 28
 
@@ -23,6 +25,12 @@ MOST_MAPPED_BYTES = 1 << 28
 class Source(NamedTuple):
     name: str
     matrix: Matrix
+
+
+def placeholder(source: Source, dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty(source.matrix.outputs, source.matrix.inputs, dtype=dtype, device="meta")
+    vars(tensor.untyped_storage())["source"] = source
+    return tensor
 
 
 def source_of(tensor: Tensor) -> Source | None:
@@ -47,8 +55,8 @@ class Checkpoint:
         layers: dict[str, dict[str, str]] = defaultdict(dict)
         for name in sorted(self.homes):
             layer, _, part = name.rpartition(".")
-            layers[layer][part] = name
-        for layer, names in layers.items():
+            layers[layer][MISTRAL_NAMES.get(part, part)] = name
+        for layer, names in with_progress(layers.items(), f"Loading the {self.role}'s weights"):
             stored = Stored(layer, {part: self._tensor(name) for part, name in names.items()})
             if stored.unused & {"gate_up_proj_blocks", "down_proj_blocks"}:
                 yield from self._stacked_experts(stored, dtype)
@@ -57,7 +65,7 @@ class Checkpoint:
                 stored, matrix = self._read(stored)
                 main = next(it for it in ("qweight", "weight_packed", "weight") if it in stored)
                 self.latest = names[main]
-                yield f"{layer}.weight", self._placeholder(matrix, dtype)
+                yield f"{layer}.weight", placeholder(Source(self.latest, matrix), dtype)
             self.left_out |= stored.unused & CALIBRATION
             for part in sorted(stored.unused - CALIBRATION):
                 self.latest, tensor = names[part], stored.tensors[part]
@@ -65,25 +73,22 @@ class Checkpoint:
                     stored.refuse(part, "is quantized in a layout that Volley does not read")
                 yield self.latest, tensor
 
-    def _placeholder(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-        placeholder = torch.empty(matrix.outputs, matrix.inputs, dtype=dtype, device="meta")
-        vars(placeholder.untyped_storage())["source"] = Source(self.latest, matrix)
-        return placeholder
-
     def _stacked_experts(self, stored: Stored, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """gpt-oss stacks a layer's experts. vLLM also takes them one by one, transposed."""
         for theirs, ours in ("gate_up_proj", "w13"), ("down_proj", "w2"):
             self.latest = f"{stored.layer}.{theirs}_blocks"
             for index, (matrix, bias) in enumerate(stacked_mxfp4(stored, theirs)):
-                yield f"{stored.layer}.{index}.{ours}_weight", self._placeholder(matrix, dtype).T
+                weight = placeholder(Source(self.latest, matrix), dtype)
+                yield f"{stored.layer}.{index}.{ours}_weight", weight.T
                 yield f"{stored.layer}.{index}.{ours}_bias", bias
 
     def _read(self, layer: Stored) -> tuple[Stored, Matrix]:
-        """By the first of the config's schemes that fits. If none does, the nearest says why."""
+        """By the first of the layer's schemes that fits. If none does, the nearest says why."""
         part = min(SIGNS & layer.unused, default="weight")
         failures = [(99, misfit(f"{layer.layer}.{part}", "has no scheme in the config"))]
-        for scheme in self.schemes:
-            if scheme.reader is None or layer.layer not in (scheme.layers or [layer.layer]):
+        claimant = next((it for it in self.schemes if it.claims and it.claims(layer.layer)), None)
+        for scheme in [claimant] if claimant else [it for it in self.schemes if not it.claims]:
+            if scheme.reader is None:
                 continue
             stored = Stored(layer.layer, layer.tensors)
             try:

@@ -39,6 +39,7 @@ class Quantization(QuantizationConfig):
     def __init__(self, model: ModelConfig) -> None:
         super().__init__()
         self.method, self.schemes = model.quantization, schemes.of_checkpoint(model)
+        self.is_described = bool(model.model_arch_config.quantization_config)
         self.at_load = resolve_quantization_config(self.method, model.quantization_config)
 
     @classmethod
@@ -58,7 +59,7 @@ class Quantization(QuantizationConfig):
         if (args := self.at_load) is None:
             if self.method == "online":
                 yield "online with no --quantization-config"
-            elif not self.schemes:
+            elif not (self.schemes or self.is_described):
                 yield f"{self.method} at load"
             return
         for given in filter(None, (args.linear, args.moe, *(args.targets or {}).values())):

@@ -18,10 +18,10 @@ from vllm.platforms import current_platform
 from ...ops.weight_formats import Quantized, joined
 from ...runtime import logger
 from . import modelslim
-from .checkpoint import Checkpoint, Source, source_of
+from .checkpoint import Checkpoint, Source, placeholder, source_of
 from .config import Deferred, Quantization
 from .products import QuantizedLinear
-from .readers import misfit
+from .readers import Matrix, misfit
 
 
 def is_needed(model: nn.Module, config: ModelConfig) -> bool:
@@ -48,11 +48,11 @@ def load(loader: DefaultModelLoader, model: Any, config: ModelConfig) -> None:
         except (AssertionError, IndexError, RuntimeError) as error:
             raise misfit(checkpoint.latest, f"does not fit the model ({error!r})") from error
     for slot in copies.slots:
-        slot.check_whole()
+        slot.finish()
     loader.track_weights_loading(model, loaded)
 
     counts = ", ".join(f"{count} {kind}" for kind, count in sorted(copies.counts.items()))
-    logger.info("The %s's quantized matrices: %s.", role, counts or "none")
+    logger.info("The %s's layers have these quantized matrices: %s.", role, counts or "none")
     if checkpoint.left_out:
         logger.info(
             "Its calibrated %s go unused: inputs are rounded no more coarsely than those would "
@@ -80,6 +80,8 @@ class _Copies(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.contiguous and source_of(args[0]):
             return args[0]
+        if func is Tensor.reshape and source_of(args[0]):
+            return _reshaped(args[0], func(*args, **kwargs or {}))
         if func is not Tensor.copy_ or not (args[0].is_meta or args[1].is_meta):
             return func(*args, **kwargs or {})
         to, values = args[:2]
@@ -99,6 +101,24 @@ class _Copies(TorchFunctionMode):
             to.copy_(_Piece(name, values, source).stored().values())
             self.counts[f"widened to {to.dtype}".replace("torch.", "")] += 1
         return to
+
+
+def _reshaped(view: Tensor, result: Tensor) -> Tensor:
+    """Follows a reshape that copies whole rows in another order, as for Mistral's q and k."""
+    source = source_of(view)
+    assert source
+    outputs, inputs, read = source.matrix
+    if source_of(result) or not (
+        view.stride(-1) == 1 and inputs == view.shape[-1] == result.shape[-1]
+    ):
+        return result
+    strides, first = (
+        [it // inputs for it in view.stride()[:-1]],
+        int(view.storage_offset()) // inputs,
+    )
+    rows = torch.arange(outputs, device="cpu").as_strided(view.shape[:-1], strides, first).flatten()
+    matrix = Matrix(len(rows), inputs, lambda: read().part(rows, slice(None)))
+    return placeholder(source._replace(matrix=matrix), view.dtype).view(result.shape)
 
 
 class _Piece(NamedTuple):
@@ -126,6 +146,9 @@ class _Slot:
         self.pieces: dict[int, _Piece] = {}
         self.rows_left = self.parameter.shape[:-1].numel()
         vars(self.parameter.untyped_storage())["slot"] = self
+        # What takes the parameter's place once the whole checkpoint is read. Until then vLLM's
+        # loader may still ask the parameter about other ranks' experts.
+        self.data: Tensor | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -146,8 +169,10 @@ class _Slot:
         self.rows_left -= len(to)
         if self.is_whole and isinstance(self.layer, LinearBase):
             self._check_nothing_trimmed()
+        elif self.is_whole and not self.mark.rounding:
+            self._check_all_or_none_quantized()
 
-    def check_whole(self) -> None:
+    def finish(self) -> None:
         if not self.is_whole:
             found = sorted({piece.name for piece in self.pieces.values()})
             beside = f" whole, having {len(found)} such as {found[0]}" if found else ""
@@ -155,6 +180,14 @@ class _Slot:
                 f"It has no tensors for {self.prefix}.{self.name}{beside}. Download the "
                 "checkpoint again, or correct its config."
             )
+        if self.data is not None:
+            setattr(self.layer, self.name, nn.Parameter(self.data, requires_grad=False))
+
+    def _check_all_or_none_quantized(self) -> None:
+        plain = [piece for piece in self.pieces.values() if not piece.source]
+        if 0 < len(plain) < len(self.pieces):
+            fix = "Choose a checkpoint that quantizes all of a layer's experts, or none"
+            raise misfit(plain[0].name, "holds floats, though other experts are quantized", fix)
 
     def _check_nothing_trimmed(self) -> None:
         """vLLM takes what it needs from a matrix that is too large."""
@@ -176,19 +209,14 @@ class _Slot:
         pieces, self.pieces = sorted(self.pieces.items()), {}
         shape, like = self.parameter.shape, {"dtype": self.parameter.dtype}
         like["device"] = current_platform.device_type
-        plain = [piece for _, piece in pieces if not piece.source]
         formats: list[str] = []
-        if plain and not self.mark.rounding:
-            if len(plain) < len(pieces):
-                raise misfit(plain[0].name, "is not quantized, though fused with one that is")
-            data = torch.empty(shape, **like)
-            for top, piece in pieces:
-                data.view(-1, shape[-1])[top : top + len(piece.values)] = piece.values
-        else:
+        if self.mark.rounding or any(piece.source for _, piece in pieces):
             self._make_products(pieces, formats.append)
-            data = torch.empty(*shape[:-1], 0, **like)
-        parameter = nn.Parameter(data, requires_grad=False)
-        setattr(self.layer, self.name, parameter)
+            self.data = torch.empty(*shape[:-1], 0, **like)
+        else:
+            self.data = torch.empty(shape, **like)
+            for top, piece in pieces:
+                self.data.view(-1, shape[-1])[top : top + len(piece.values)] = piece.values
         return formats
 
     def _make_products(self, pieces: list[tuple[int, _Piece]], note: Callable[[str], None]) -> None:
@@ -204,14 +232,23 @@ class _Slot:
             note(f"in {matrix.format.name}")
             return matrix
 
-        def matrices() -> Iterator[list[Quantized]]:
+        def experts() -> Iterator[list[Quantized]]:
             """One at a time, since a code takes a byte until it is packed."""
             height = self.parameter.shape[-2]
             for _, own in itertools.groupby(pieces, lambda it: it[0] // height):
                 yield joined(quantized(piece) for _, piece in own)
 
-        if isinstance(self.layer, LinearBase):
-            (parts,) = matrices()
-            self.layer.quant_method = QuantizedLinear([backend.linear(it, dtype) for it in parts])
-        else:
-            self.layer.quant_method.stacks[self.name] = backend.stack(matrices(), dtype)
+        if not isinstance(self.layer, LinearBase):
+            self.layer.quant_method.stacks[self.name] = backend.stack(experts(), dtype)
+            return
+        products = []
+        # A fused layer may have floats between quantized parts, such as a k_proj that was skipped.
+        parts = (piece for _, piece in pieces)
+        for is_quantized, run in itertools.groupby(
+            parts, lambda it: bool(it.source or self.mark.rounding)
+        ):
+            if is_quantized:
+                products += [backend.linear(it, dtype) for it in joined(map(quantized, run))]
+            else:
+                products += [backend.plain(piece.values.to(dtype)) for piece in run]
+        self.layer.quant_method = QuantizedLinear(products)

@@ -24,6 +24,8 @@ def _static(stored: Stored) -> Matrix:
     products = stored.take("deq_scale", (torch.float32, torch.int64), outputs)
     folded = stored.take("quant_bias", readers.WORDS, outputs)
     stored.unused -= {"weight_scale", "weight_offset"}  # Older releases also write these.
+    if "bias" in stored:  # quant_bias includes it.
+        stored.tensors["bias"] = torch.zeros_like(stored.tensors["bias"])
 
     def read() -> Quantized:
         # For float16 models, a scale's bits are stored as an integer.
@@ -74,9 +76,8 @@ def schemes(description: dict[str, Any]) -> Iterator[Scheme]:
     for kind, names in layers.items():
         is_narrow = kind.startswith("W4")
         name = f"ModelSlim {kind}" + " by group" * bool(is_narrow and description.get("group_size"))
-        yield Scheme(
-            name, 4 if is_narrow else 8, READERS.get(kind), kind == "W8A8", frozenset(names)
-        )
+        bits = 4 if is_narrow else 8
+        yield Scheme(name, bits, READERS.get(kind), kind == "W8A8", names.__contains__)
     if (description.get("metadata") or {}).get("quarot"):
         yield Scheme("ModelSlim rotations at run time")
 
@@ -86,12 +87,12 @@ def taking_norm_biases(model: nn.Module) -> Iterator[None]:
     """ModelSlim may shift outliers into a bias of an RMS norm, which vLLM's loader would drop."""
     from vllm.model_executor.layers.layernorm import RMSNorm
 
-    norms = [it for it in model.modules() if isinstance(it, RMSNorm) and not it.weight.is_meta]
+    norms = [it for it in model.modules() if isinstance(it, RMSNorm)]
     for norm in norms:
         norm.bias = nn.Parameter(torch.zeros_like(norm.weight), requires_grad=False)
     yield
     for norm in norms:
-        if norm.bias.any():
+        if not norm.bias.is_meta and norm.bias.any():
             norm.register_forward_hook(_add_bias)
         else:
             del norm.bias

@@ -3,6 +3,7 @@
 The module that its platform names as `products` has these, where `parts` are side by side:
 
     linear(matrix: Quantized, dtype) -> Product
+    plain(weight: Tensor) -> Product, for floats that are fused with quantized matrices
     stack(experts: Iterable[parts], dtype) -> whatever its `Experts.mix` calls
     quantize(weight: Tensor, rounding: Rounding) -> Quantized, if it quantizes at load
 """

@@ -19,10 +19,11 @@ BY_BITS = {4: INT4, 8: INT8}
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-def misfit(tensor: str, problem: str) -> ValueError:
-    return ValueError(
-        f"Its tensor {tensor} {problem}. Download the checkpoint again, or correct its config."
-    )
+DAMAGED = "Download the checkpoint again, or correct its config"
+
+
+def misfit(tensor: str, problem: str, fix: str = DAMAGED) -> ValueError:
+    return ValueError(f"Its tensor {tensor} {problem}. {fix}.")
 
 
 class Matrix(NamedTuple):
@@ -99,7 +100,11 @@ def gptq(
     def read() -> Quantized:
         # The first version of the format stores each zero point less one.
         ones = {4: 0x11111111, 8: 0x01010101}[bits] * is_v1
-        points = None if symmetric else codes_in(zeros + ones, bits).T.float()
+        points: Tensor | None = codes_in(zeros + ones, bits).T.float()
+        # Tools disagree on what to store for a symmetric layer, but each stores one value. Points
+        # that vary were used in rounding, whatever the config says.
+        if symmetric and zeros.min() == zeros.max():
+            points = None
         return Quantized(BY_BITS[bits], codes_in(words.T, bits), scales().T, points, groups)
 
     return Matrix(outputs, inputs, read)
@@ -210,5 +215,6 @@ class Scheme(NamedTuple):
     reader: Callable[[Stored], Matrix] | None = None
     # Whether it has a calibrated rounding of the inputs.
     is_static: bool = False
-    # The layers that it is for, where the config lists them.
-    layers: frozenset[str] | None = None
+    # Whether the config gives it to the layer of this name. The first scheme that claims a layer
+    # is the only one tried. Those without a rule are for the layers that none claims.
+    claims: Callable[[str], object] | None = None

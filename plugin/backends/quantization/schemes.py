@@ -1,6 +1,7 @@
 """What a checkpoint's config says of how its layers are stored."""
 
 import copy
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -26,6 +27,10 @@ def of_checkpoint(model: ModelConfig) -> list[Scheme]:
             return [_awq(config or _file(model, "quant_config.json"))]
     except KeyError as error:
         raise ValueError(f"Its {method} config lacks {error}. Download it again.") from None
+    except re.error as error:
+        raise ValueError(
+            f"Its {method} config has a faulty pattern: {error}. Correct it."
+        ) from None
     if not config:
         return []
     if method == "compressed-tensors":
@@ -45,15 +50,27 @@ def _file(model: ModelConfig, name: str) -> dict[str, Any]:
 
 
 def _gptq(config: dict[str, Any]) -> Iterator[Scheme]:
+    """`dynamic` maps a pattern to the settings of the layers that it matches, or to none."""
+    for key in ("adapter", "rotation"):  # GPTQModel applies these as the model runs.
+        if config.get(key):
+            yield Scheme(f"GPTQ with its {key}")
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        claims = re.compile(re.sub("^[+-]:", "", pattern)).match
+        if pattern.startswith("-:") or changes is False:
+            yield Scheme("GPTQ", claims=claims)  # It has no reader, since those layers are floats.
+        else:
+            yield _gptq_scheme(config | changes)._replace(claims=claims)
+    yield _gptq_scheme(config)
+
+
+def _gptq_scheme(config: dict[str, Any]) -> Scheme:
     version = config.get("checkpoint_format") or config.get("format") or "gptq"
-    # `dynamic` changes the settings of some layers.
-    for own in (config, *(config | it for it in (config.get("dynamic") or {}).values())):
-        bits, size = own["bits"], max(own["group_size"], 0)
-        name = "GPTQ" + f" of {bits} bits" * (bits not in readers.BY_BITS)
-        name += f" in the {version} format" * (version not in ("gptq", "gptq_v2"))
-        settings = {"symmetric": own.get("sym", True), "is_v1": version == "gptq"}
-        settings |= {"bits": bits, "group_size": size, "ordered": own.get("desc_act") and size}
-        yield Scheme(name, bits, partial(readers.gptq, **settings))
+    bits, size = config["bits"], max(config["group_size"], 0)
+    name = "GPTQ" + f" of {bits} bits" * (bits not in readers.BY_BITS)
+    name += f" in the {version} format" * (version not in ("gptq", "gptq_v2"))
+    settings = {"symmetric": config.get("sym", True), "is_v1": version == "gptq"}
+    settings |= {"bits": bits, "group_size": size, "ordered": config.get("desc_act") and size}
+    return Scheme(name, bits, partial(readers.gptq, **settings))
 
 
 def _awq(config: dict[str, Any]) -> Scheme:
@@ -65,7 +82,8 @@ def _awq(config: dict[str, Any]) -> Scheme:
 
 
 def _fp8(config: dict[str, Any]) -> Iterator[Scheme]:
-    name = "FP8" if config.get("fmt", "e4m3") == "e4m3" else f"FP8 in {config['fmt']}"
+    is_e4m3 = re.fullmatch("(float8_|fp8_)?e4m3(fn)?", (config.get("fmt") or "e4m3").lower())
+    name = "FP8" if is_e4m3 else f"FP8 in {config['fmt']}"
     stated = config.get("weight_block_size")
     for block in [tuple(stated)] if stated else [(0, 0), (1, 0)]:
         reader = partial(readers.bytes_in_blocks, dtype=torch.float8_e4m3fn, block=block)
@@ -75,18 +93,36 @@ def _fp8(config: dict[str, Any]) -> Iterator[Scheme]:
 def _compressed_tensors(config: dict[str, Any]) -> Iterator[Scheme]:
     from vllm.model_executor.layers.quantization import get_quantization_config
 
-    for part in ("transform", "sparsity"):
-        if config.get(f"{part}_config"):
-            yield Scheme(f"compressed-tensors with a {part} config")
-            return
-    # The library's parser now refuses activation order, which its older checkpoints have.
     config = copy.deepcopy(config)
-    weights = [group.get("weights") or {} for group in config.get("config_groups", {}).values()]
-    ordered = {it.pop("actorder", None) for it in weights} <= {True, "group", "dynamic"}
-    parsed: Any = get_quantization_config("compressed-tensors").from_config(config)
-    for group in parsed.target_scheme_map.values():
-        is_packed = (group["format"] or parsed.quant_format) == "pack-quantized"
-        yield _config_group(group["weights"], group["input_activations"], is_packed, ordered)
+    transforms, sparsity = (
+        config.pop(f"{it}_config", None) or {} for it in ("transform", "sparsity")
+    )
+    if transforms.get("config_groups", transforms):
+        yield Scheme("compressed-tensors with a transform config")
+        return
+    if sparsity.get("format", "dense") != "dense":  # A dense format stores the zeros too.
+        yield Scheme(f"compressed-tensors in the {sparsity['format']} format")
+        return
+    groups = [it for it in (config.get("config_groups") or {}).values() if it.get("weights")]
+    by_name, by_pattern, by_class = [], [], []
+    for group in groups:
+        # The library's parser now refuses activation order, which its older checkpoints have.
+        ordered = group["weights"].pop("actorder", None) in (True, "group", "dynamic")
+        alone = config | {"config_groups": {"group": group}}
+        parsed: Any = get_quantization_config("compressed-tensors").from_config(alone)
+        for target, own in parsed.target_scheme_map.items():
+            is_packed = (own["format"] or parsed.quant_format) == "pack-quantized"
+            scheme = _config_group(own["weights"], own["input_activations"], is_packed, ordered)
+            if target.startswith("re:"):
+                by_pattern.append(scheme._replace(claims=re.compile(target[3:]).match))
+            elif target[0].islower():
+                by_name.append(scheme._replace(claims=target.__eq__))
+            else:
+                by_class.append(scheme)
+    # The library's own order. Its names are the model's, which a checkpoint may spell otherwise,
+    # so where no group names a class, a layer that none claims takes the first that fits.
+    named = [*by_name, *by_pattern]
+    yield from (*named, *(by_class or (it._replace(claims=None) for it in named)))
 
 
 def _config_group(weights: Any, inputs: Any, is_packed: bool, ordered: bool) -> Scheme:

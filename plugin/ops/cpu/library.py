@@ -87,6 +87,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "panel_width": (c_int64, []),
     "inputs_together": (c_int64, [c_int64]),
     "set_threads": (None, [c_int64]),
+    "hold_idle_threads": (None, [c_int64]),
     "pack": (None, [c_void_p, _ROWS, c_int64]),
     "quantize": (None, [c_void_p, c_void_p, c_void_p, _ROWS, c_int64, c_int64]),
     "linear": (None, [_ROWS, _ROWS, POINTER(Linear)]),

@@ -86,8 +86,3 @@ class Drafter:
 
     def capture(self) -> None:
         """Captures those shapes."""
-
-
-def embeddable(tokens: Tensor, vocab_size: int, target_vocab_size: int) -> Tensor:
-    """Where the target's vocabulary is padded further, a prompt may hold ids past the drafter's."""
-    return tokens if vocab_size >= target_vocab_size else tokens.clamp(max=vocab_size - 1)

@@ -39,7 +39,7 @@ class Hybrid(Sequential):
 
     def add_request(self, req_index: int) -> None:
         self.num_taken[req_index] = 0
-        self.states.clear(req_index)
+        self.states.release(req_index)
 
     def plan_graphs(self, mode: CUDAGraphMode) -> None:
         self.states.bind()
@@ -59,6 +59,8 @@ class Hybrid(Sequential):
             found = torch.stack([batch.positions[starts], context.num_kept.long()])
             begins, num_kept = found.numpy(force=True)
         is_skipped = np.isin(batch.req_ids, list(context.plan.skipped_prompts)) | context.is_dummy
+        if not context.is_dummy:
+            is_skipped |= self.states.claim(indices, context.requests.index_to_req_id)
         self.req_indices, taken = indices, np.where(is_skipped, begins, self.num_taken[indices])
         # The last step may have taken this one's first token.
         firsts = np.maximum(taken, begins).clip(max=speculator.max_model_len - 1)

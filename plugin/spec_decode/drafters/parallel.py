@@ -99,18 +99,17 @@ class ParallelHead(ParallelWithFeatures):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.states_width = self.model.mask_hidden.shape[-1]
-        with torch.no_grad():
-            self.mask_features = self.project(self.model.mask_hidden)
 
     def states(self, context: DraftContext) -> list[Tensor]:
         return context.target_states[:-1] or context.target_states
 
     def project(self, states: Tensor) -> Tensor:
-        return self.model.combine_hidden_states(states)
+        """With the mask's row last. It is not kept, since the weights may be updated."""
+        return self.model.combine_hidden_states(torch.cat([states, self.model.mask_hidden]))
 
     def place(self, projected: Tensor, shape: Shape) -> Tensor:
         # A mask's source row is -1, which picks the last.
-        return torch.cat([projected, self.mask_features])[self.passes.sources(shape)]
+        return projected[self.passes.sources(shape)]
 
     def model_inputs(self, tokens: Tensor) -> dict[str, Any]:
         return {"input_ids": tokens, "hidden_states": self.features[: len(tokens)]}

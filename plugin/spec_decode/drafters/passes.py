@@ -23,7 +23,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneAR
 from ... import ops
 from ...runtime import logger
 from .. import graph_sizes, ranks
-from .base import Parts, embeddable
+from .base import Parts
 from .graphs import DraftGraphs, Shape
 from .rows import Rows
 
@@ -264,7 +264,8 @@ class Passes:
         """A piecewise graph needs the model's arguments in buffers that never move, too."""
         num_rows, model = ready.shape.num_tokens, self.vllm.model
         tokens, positions = self.input_ids[:num_rows], self.positions[:num_rows]
-        tokens.copy_(embeddable(tokens, self.vllm.vocab_size, self.sampler.vocab_size))
+        # A prompt may hold ids that the drafter lacks: the target's padding, or an image's places.
+        tokens.clamp_(max=self.vllm.vocab_size - 1)
         if self.context_len is not None:
             clamped = self.clamped_positions[:num_rows]
             positions = torch.clamp(positions, max=self.context_len - 1, out=clamped)

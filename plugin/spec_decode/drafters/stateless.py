@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .base import Drafter, Needs, Parts, embeddable
+from .base import Drafter, Needs, Parts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +19,7 @@ class Stateless(Drafter):
         super().__init__(parts)
         assert parts.sampler
         self.model, self.sampler = parts.speculator.model, parts.sampler
-        self.vocab_sizes = parts.speculator.vocab_size, parts.sampler.vocab_size
+        self.last_token = parts.speculator.vocab_size - 1
 
     def draft(self, context: DraftContext, k: int) -> Tensor:
         batch, tokens = context.batch, context.next_tokens
@@ -27,6 +27,6 @@ class Stateless(Drafter):
         state, positions = context.hidden_states[last_rows], batch.positions[last_rows, None] + 1
         drafts = positions.new_empty(batch.num_reqs, k)
         for stage in range(k):
-            logits, state = self.model(embeddable(tokens, *self.vocab_sizes), state, stage)
+            logits, state = self.model(tokens.clamp(max=self.last_token), state, stage)
             tokens = drafts[:, stage] = self.sampler.sample(logits, positions + stage, stage)[:, 0]
         return drafts

@@ -2,15 +2,19 @@
 
 There each would take a block for every draft, and follow the target's steps. Here a request has
 two slots, whatever K is and whatever the target: one for its text, and one for drafts to spoil.
+There may be fewer pairs than requests. Those that wait for one share a last pair, whose drafts are
+worthless.
 """
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 from vllm.config import get_layers_from_vllm_config
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.platforms import current_platform
 from vllm.utils.math_utils import round_up
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -20,6 +24,14 @@ from ... import ops
 from ...runtime import logger
 
 ALIGNMENT = 256
+# Of the device's memory. More lets more requests draft at once, and leaves less for the KV cache.
+MEMORY_SHARE = 0.05
+
+
+def _total_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return current_platform.get_device_total_memory()
+    return torch.accelerator.get_memory_info()[1]
 
 
 class States:
@@ -35,18 +47,25 @@ class States:
             block_size=speculator.max_model_len,
             mamba_type=layer.mamba_type,
         )
-        size, count = (
-            round_up(self.spec.page_size_bytes, ALIGNMENT),
-            1 + 2 * speculator.max_num_reqs,
+        size = round_up(self.spec.page_size_bytes, ALIGNMENT)
+        budget = int(MEMORY_SHARE * _total_memory(speculator.device))
+        self.num_pairs = min(
+            max(budget // (2 * size * len(self.layers)), 1), speculator.max_num_reqs
         )
+        # By request index. Each starts with the shared pair.
+        self.pairs = np.full(speculator.max_num_reqs, self.num_pairs)
+        count = 1 + 2 * (self.num_pairs + 1)
         logger.info(
-            "The drafter's recurrent states take up to %.2f GiB. Lower --max-num-seqs for less.",
+            "The drafter's recurrent states take %.2f GiB, for up to %d requests at once.",
             len(self.layers) * count * size / 2**30,
+            self.num_pairs,
         )
         self.pool = torch.empty(
             len(self.layers), count, size, dtype=torch.int8, device=speculator.device
         )
-        self.table = torch.zeros(count, 1, dtype=torch.int32, device=speculator.device)
+        self.table = torch.zeros(
+            2 * speculator.max_num_reqs + 1, 1, dtype=torch.int32, device=speculator.device
+        )
 
     def bind(self) -> None:
         """vLLM unbinds every layer when it makes its KV cache anew."""
@@ -59,17 +78,26 @@ class States:
         builder = layer.get_attn_backend().get_builder_cls()
         self.builder = builder(self.spec, list(self.layers), config, self.vllm.device)
 
-    @staticmethod
-    def slots_of(req_indices: np.ndarray, for_drafts: np.ndarray | bool) -> np.ndarray:
+    def slots_of(self, req_indices: np.ndarray, for_drafts: np.ndarray | bool) -> np.ndarray:
         """Slot 0 is null."""
-        return 1 + 2 * req_indices.astype(np.int64) + for_drafts
+        return 1 + 2 * self.pairs[req_indices] + for_drafts
 
-    def clear(self, req_index: int) -> None:
-        self.pool[:, 1 + 2 * req_index : 3 + 2 * req_index] = 0
+    def release(self, req_index: int) -> None:
+        self.pairs[req_index] = self.num_pairs
+
+    def claim(self, req_indices: np.ndarray, running: Collection[int]) -> np.ndarray:
+        """Gives an empty pair to each that has none, while they last. Returns who lacks one."""
+        if len(waiting := req_indices[self.pairs[req_indices] == self.num_pairs]):
+            free = np.setdiff1d(np.arange(self.num_pairs), self.pairs[list(running)])
+            for req_index, pair in zip(waiting, free, strict=False):
+                self.pairs[self.pairs == pair] = self.num_pairs  # Its last request has ended.
+                self.pairs[req_index] = pair
+                self.pool[:, 1 + 2 * pair : 3 + 2 * pair] = 0
+        return self.pairs[req_indices] == self.num_pairs
 
     def branch(self, req_indices: np.ndarray) -> None:
         """Copies each request's state to its slot for drafts."""
-        (_, count, size), slots = self.pool.shape, self.slots_of(req_indices, False)
+        (_, count, size), slots = self.pool.shape, np.unique(self.slots_of(req_indices, False))
         places = (count * np.arange(len(self.pool))[:, None] + slots).ravel()
         sources = self.pool.data_ptr() + size * places
         copies = np.stack([sources, sources + size, np.full_like(sources, size)])

@@ -1,11 +1,11 @@
 """Drafts what followed the end of a request's text before: in that text, or in an earlier answer.
 
-How soon an answer comes shows whether its drafts were right. So that this tells one user nothing of
-another's text, a request sees only the answers of its own scope, as with the prefix cache.
+A request sees only the answers of its own scope: see `answers.py`.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,9 +24,17 @@ if TYPE_CHECKING:
 # Each position of an answer is indexed by so many tokens before it. A longer key finds an older
 # answer that matches better than the latest.
 KEY_LENGTHS = (2, 4, 8, 16)
-# [keys, tokens]: a key's hash is a weighted sum of its tokens, small enough not to overflow.
-WEIGHTS = np.random.default_rng(0).integers(1, 2**31, (len(KEY_LENGTHS), KEY_LENGTHS[-1]))
-WEIGHTS *= np.arange(-KEY_LENGTHS[-1], 0) >= -np.array(KEY_LENGTHS)[:, None]
+
+
+@functools.lru_cache(maxsize=1024)
+def _weights(scope: int) -> np.ndarray:
+    """[keys, tokens]: a key's hash is a weighted sum of its tokens, small enough not to overflow.
+
+    All scopes share the index. With the same weights, a client could tell another's tokens from
+    which of its own entries they displace.
+    """
+    weights = np.random.default_rng(scope).integers(1, 2**31, (len(KEY_LENGTHS), KEY_LENGTHS[-1]))
+    return weights * (np.arange(-KEY_LENGTHS[-1], 0) >= -np.array(KEY_LENGTHS)[:, None])
 
 
 class Suffix(Drafter):
@@ -42,7 +50,6 @@ class Suffix(Drafter):
         self.scopes = torch.zeros_like(self.corpus, dtype=torch.int64)
         # From a key's hash to its latest position. A position is checked when it is used.
         self.index = self.corpus.new_zeros(len(KEY_LENGTHS) * size + 1)
-        self.weights = torch.from_numpy(WEIGHTS).to(self.device)
 
     def receive(self, plan: DraftPlan) -> None:
         for scope, tokens in plan.answers if len(self.corpus) > 1 else ():
@@ -53,9 +60,10 @@ class Suffix(Drafter):
             self.scopes[start : self.end].fill_(scope)
 
             padded = np.pad(text[:-2], (KEY_LENGTHS[-1], 0), constant_values=-1)
-            keys = np.lib.stride_tricks.sliding_window_view(padded, KEY_LENGTHS[-1]) @ WEIGHTS.T
+            spans = np.lib.stride_tricks.sliding_window_view(padded, KEY_LENGTHS[-1])
+            keys = spans @ _weights(scope).T
             # Of positions with one hash the last stays, so that every rank has the same index.
-            places, order = np.unique((keys[::-1] + scope) % len(self.index), return_index=True)
+            places, order = np.unique(keys[::-1] % len(self.index), return_index=True)
             positions = start + len(keys) - 1 - order // len(KEY_LENGTHS)
             places, positions = async_tensor_h2d(np.stack([places, positions]), self.device)
             self.index[places] = positions.int()
@@ -66,14 +74,16 @@ class Suffix(Drafter):
         text = repeats.recent_text(context.requests, batch.idx_mapping, longest)
         own, own_length = repeats.continuation(text, k)
         scopes = [context.plan.scopes.get(name, 0) for name in batch.req_ids]
-        found, length = self._look_up(text, async_tensor_h2d(scopes, self.device, torch.int64), k)
+        found, length = self._look_up(text, scopes, k)
         # Where nothing matches, any token will do, but not the padding's -1.
         return torch.where((length > own_length) & (found >= 0), found, own).clamp(min=0)
 
-    def _look_up(self, text: Tensor, scopes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def _look_up(self, text: Tensor, own_scopes: list[int], count: int) -> tuple[Tensor, Tensor]:
         """As `repeats.continuation`, in the corpus. Tokens past the end of an answer are -1."""
         text = F.pad(text, (max(self.depth, KEY_LENGTHS[-1]), 0), value=-1)
-        keys = (text[:, None, -KEY_LENGTHS[-1] :] * self.weights).sum(-1) + scopes[:, None]
+        scopes = async_tensor_h2d(own_scopes, self.device, torch.int64)
+        weights = async_tensor_h2d(np.stack([_weights(it) for it in own_scopes]), self.device)
+        keys = (text[:, None, -KEY_LENGTHS[-1] :] * weights).sum(-1)
         positions = self.index[keys % len(self.index)].long()
         offsets = torch.arange(-self.depth, count, device=self.device)
         around = (positions[..., None] + offsets) % len(self.corpus)

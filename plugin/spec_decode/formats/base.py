@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from ..options import Options
 
 Shapes = dict[str, tuple[int, ...]]
-# The key of a drafter's config from which vLLM takes the target's layers to output.
-AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 class HeadKind(NamedTuple):

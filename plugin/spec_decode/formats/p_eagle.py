@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+from .. import head_settings
 from ..drafters.parallel import ParallelHead
-from .base import AUX_LAYERS, Format, Shapes, check_hidden_size, check_layers_read, head_kind
+from ..head_settings import AUX_LAYERS
+from .base import Format, Shapes, check_hidden_size, check_layers_read, head_kind
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,14 +25,17 @@ class PEagle(Format):
 
     def __init__(self, hf_config: Any) -> None:
         super().__init__(hf_config)
-        key = next(key for key in MASK_KEYS if hasattr(hf_config, key))
-        self.mask_token_id = self._mask_token(key, getattr(hf_config, key))
-        self.settings = hf_config.to_dict() | (getattr(hf_config, "eagle_config", None) or {})
+        # SpecForge does not store the mask token that it trained with.
+        key = next((key for key in MASK_KEYS if hasattr(hf_config, key)), "mask_token_id")
+        self.mask_token_id = self._mask_token(key, getattr(hf_config, key, None))
+        self.settings = (getattr(hf_config, "eagle_config", None) or {}) | hf_config.to_dict()
         self.target_size = self.settings.get("target_hidden_size") or hf_config.hidden_size
         self.is_qwen3 = "Qwen3ForCausalLM" in "".join(hf_config.architectures or ())
 
     @classmethod
     def recognises(cls, hf_config: Any) -> bool:
+        if "PEagleDraftModel" in (hf_config.architectures or ()):
+            return True
         if not any(hasattr(hf_config, key) for key in MASK_KEYS):
             return False
         if head := head_kind(hf_config):
@@ -54,8 +59,9 @@ class PEagle(Format):
     def adapt_config(self) -> None:
         self.config.architectures = [f"PEagle{'Qwen3' if self.is_qwen3 else 'Llama'}ForCausalLM"]
         self.config.target_hidden_size = self.target_size
-        if layer_ids := self.settings.get(AUX_LAYERS):
-            self.config.update({AUX_LAYERS: layer_ids, "num_aux_hidden_states": len(layer_ids)})
+        head_settings.translate(self.config)
+        if layer_ids := getattr(self.config, AUX_LAYERS, None):
+            self.config.num_aux_hidden_states = len(layer_ids)
 
     def fit_to(self, spec: SpeculativeConfig, options: Options) -> None:
         check_hidden_size(self.name, self.target_size, spec.target_model_config)

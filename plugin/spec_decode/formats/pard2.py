@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..drafters.fused import FusedParallel
 from ..drafters.parallel import Parallel
+from ..head_settings import AUX_LAYERS
 from . import files
-from .base import AUX_LAYERS
 from .pard import Pard
 
 if TYPE_CHECKING:

@@ -27,12 +27,17 @@ class Planner:
 
     def plan(self, batch: Batch) -> DraftPlan:
         self._admit(batch)
-        blank = frozenset(it.id for it in batch.requests if it.num_scored and it.id in self.padded)
+        # Nothing has been drafted for a new request, so any rows that it has are padding too.
+        blank = frozenset(
+            it.id for it in batch.requests if it.num_scored and (it.is_new or it.id in self.padded)
+        )
         lengths, choice = self._lengths(batch, blank)
         ends = self._ration(batch, lengths, choice.allowance)
         # A request with a K in the middle of its prompt gets no drafts yet, but is prefilled.
         longest = max(lengths.values()) if batch.uses_drafts else 0
-        if self.chooser:
+        if self.setup.drafts_in_lockstep:
+            longest = batch.fixed_k
+        elif self.chooser:
             longest = next(width for width in self.setup.widths if width >= longest)
         padded = self._pad(batch, lengths, longest)
         plan = DraftPlan(longest, lengths, padded, blank, not ends and self._skips(batch, lengths))

@@ -26,6 +26,9 @@ class Setup(NamedTuple):
     always_drafts_all: bool = False
     # Whether it can be given `Prices`.
     trims: bool = False
+    # Whether each draft pass waits for the other data-parallel ranks' passes. Every rank must then
+    # make K of them, whatever its own requests need, and only the lengths to score may vary.
+    drafts_in_lockstep: bool = False
 
     def num_drafted(self, k: Any) -> Any:
         """The drafts that the drafter makes for a K, or for an array of them."""

@@ -5,15 +5,15 @@ from vllm.plugins import load_general_plugins
 from vllm.triton_utils import dispatcher
 
 from tests.ascend.e2e.conftest import in_a_child
-from vllm_volley.patch import contract
+from tools import contract
+from vllm_volley.releases import SUPPORTED
 
 
 def replace_and_compare():
     load_general_plugins()
     current_platform.register_triton_kernel_overrides()
-    declared = {
-        name.replace(":", ".") for name, it in contract.read().items() if "replaces (" in it
-    }
+    entries = contract.read(SUPPORTED["ascend"][-1])
+    declared = {name.replace(":", ".") for name, it in entries.items() if "replaces (" in it}
     assert dispatcher._registry
     assert not dispatcher._registry.keys() - declared, f"Run: {contract.UPDATE}"
 

@@ -33,7 +33,9 @@ def check_llamas_variants(target):
     from vllm_volley.cli import checks
 
     sizes = {"tensor_parallel_size": 2, "data_parallel_size": 1, "max_model_len": None}
-    _, variants = checks._ascend_variants(Namespace(target=target, draft=None, **sizes))
+    _, variants = checks._ascend_variants(
+        Namespace(target=target, draft=None, engine_flags=[], **sizes)
+    )
     found = {f"{it.check.__name__} {it.describe()}" for it in variants}
     assert {"activation dtype=bfloat16, size=68", "norm dtype=bfloat16, size=72"} < found
     assert any("heads=3, kv_heads=1, head_size=32" in it for it in found)

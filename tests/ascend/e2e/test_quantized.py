@@ -68,7 +68,9 @@ def test_the_doctor_tries_each_product_that_a_checkpoint_needs(checkpoints):
     def products(name):
         target = str(checkpoints / str(list(CASES).index(name)) / "quantized")
         sizes = {"tensor_parallel_size": 1, "data_parallel_size": 1, "max_model_len": None}
-        _, variants = checks._ascend_variants(Namespace(target=target, draft=None, **sizes))
+        _, variants = checks._ascend_variants(
+            Namespace(target=target, draft=None, engine_flags=[], **sizes)
+        )
         found = [(it.check.__name__, dict(it.arguments)) for it in variants]
         return {
             (check, it["bits"], it.get("is_static"))

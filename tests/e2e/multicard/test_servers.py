@@ -67,6 +67,7 @@ def check_end_after_a_kill(url, model, victim, *servers):
     while left := [it for server in servers for it in members(server)]:
         assert time.monotonic() < deadline, [process.cmdline()[:1] for process in left]
         time.sleep(0.2)
+    assert [server.wait(5) not in (0, None) for server in servers] == [True] * len(servers)
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +91,6 @@ def test_a_killed_worker_fails_open_requests_and_ends_every_rank(experts, drafte
 
 
 @cpu_only
-@pytest.mark.long
 def test_two_machines_give_the_answers_of_one_and_end_together(drafter, tmp_path):
     """These are the commands in docs/parallelism.md."""
     target = add_tokenizer(make_tiny(tmp_path, **LONG))

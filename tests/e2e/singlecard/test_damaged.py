@@ -100,15 +100,13 @@ def test_a_config_at_odds_with_its_tensors_fails_the_engine_and_the_doctor(sourc
         assert message in failure
 
 
-def test_layers_that_were_left_in_floats_load_unless_fused_with_others(source, tmp_path):
+def test_layers_that_were_left_in_floats_load_without_copies_of_the_others(source, tmp_path):
     model = load(quantized.quantize(source, tmp_path / "mlp", "AWQ", only="mlp")[0])
     layer = model.model.layers[0]
     assert (layer.self_attn.o_proj.weight.numel(), layer.mlp.down_proj.weight.numel()) == (
         128**2,
         0,
     )
-    with pytest.raises(ValueError, match=r"gate_proj.weight is not quantized, though fused"):
-        load(quantized.quantize(source, tmp_path / "up", "AWQ", only="up_proj")[0])
 
 
 def test_rounding_at_load_takes_patterns_and_names_a_weight_that_is_not_finite(source, tmp_path):

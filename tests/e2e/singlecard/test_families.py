@@ -139,6 +139,20 @@ def test_a_hybrid_drafter_is_accepted_on_the_default_options(made, tmp_path, mon
         assert accepted_by_position(llm)[0] > 0.8
 
 
+def test_a_hybrid_drafter_with_room_for_one_state_drafts_for_each_request_in_turn(
+    made, monkeypatch
+):
+    monkeypatch.setattr("vllm_volley.spec_decode.drafters.states.MEMORY_SHARE", 0)
+    path, arguments, ((prompts, answers), *_) = made("Qwen3.5")
+    spec = volley(path + "/", K, draft_weights="original")
+    with tiny_engine(path, speculative_config=spec, **arguments) as llm:
+        for prompt, answer in zip(prompts[:3], answers, strict=False):
+            assert tokens_of(generate(llm, [prompt], SCORED)) == [answer]
+        alone = accepted_by_position(llm)[0]
+        assert tokens_of(generate(llm, prompts, SCORED)) == answers
+        assert accepted_by_position(llm)[0] < 0.95 < alone
+
+
 @cpu_only
 def test_gpt_oss_runs_in_mxfp4_as_published(tmp_path):
     _, floats, _ = families.make(tmp_path, "gpt-oss")

@@ -34,7 +34,7 @@ def prompts_and_answers(model):
     tokens = AutoTokenizer.from_pretrained(fetch(model)).encode(TEXT)
     prompts = [tokens[start : start + length] for start, length in enumerate(PROMPT_LENGTHS)]
     assert tuple(map(len, prompts)) == PROMPT_LENGTHS
-    return prompts, oracle.greedy_batch(model, prompts, NEW_TOKENS)
+    return prompts, oracle.published_answers(model, prompts, NEW_TOKENS)
 
 
 @pytest.mark.parametrize("model", [SMOLLM, GPT2])

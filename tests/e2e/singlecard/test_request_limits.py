@@ -1,5 +1,6 @@
 """No request ends an engine: each is answered or refused, and the one beside it completes."""
 
+import contextlib
 import math
 
 import pytest
@@ -122,7 +123,13 @@ def test_the_longest_prompt_runs_beside_drafts_without_chunked_prefill(target, t
 
 def test_a_prompt_that_no_step_could_hold_is_refused_instead_of_waiting_for_ever(target):
     arguments = {"enable_chunked_prefill": False, "max_num_scheduled_tokens": 20}
-    with engine(target, **edges.ENGINE, **arguments) as llm:
+    with contextlib.ExitStack() as stack:
+        try:
+            llm = stack.enter_context(engine(target, **edges.ENGINE, **arguments))
+        except ValueError as error:
+            if "one step fits only 20" in str(error):
+                pytest.skip("from 0.36, vLLM refuses to start such an engine")
+            raise
         with pytest.raises(ValueError, match=r"21 tokens.*at most 20.*--enable-chunked-prefill"):
             generate(llm, [[5] * 21], greedy(2))
         assert len(tokens_of(generate(llm, [[5] * 20], greedy(2)))[0]) == 2

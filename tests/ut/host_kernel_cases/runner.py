@@ -1,5 +1,7 @@
 """The batch and the block tables."""
 
+import inspect
+
 import torch
 from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.gpu.block_table import BlockTables
@@ -48,6 +50,10 @@ def step_results():
     counts = input_batch.get_num_sampled_and_rejected(
         int32([3, 1, 1, 1]), s.seq_lens, s.cu_num_logits, s.states, s.prefill_lens
     )
+    if "single_token" in inspect.signature(input_batch.get_num_sampled_and_rejected).parameters:
+        rest = s.seq_lens, s.cu_num_logits, s.states, s.prefill_lens
+        single = input_batch.get_num_sampled_and_rejected(ints(99, 4), *rest, single_token=True)
+        assert single[0].tolist() == [1, 1, 1, 0]
     last, drafts = ints(9, 6, 1, dtype=torch.int64), ints(9, 6, 3, dtype=torch.int64)
     output_counts, sampled = ints(3, 6, VOCAB), ints(3, 4, 4, dtype=torch.int64)
     history = s.all_token_ids, s.total_lens

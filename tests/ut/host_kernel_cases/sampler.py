@@ -1,5 +1,6 @@
 """Sampling options, samples and log-probabilities."""
 
+import inspect
 from types import SimpleNamespace
 
 import torch
@@ -88,7 +89,9 @@ def forbidden_words():
 def grammar():
     s = step()
     logits, masks = s.logits.half(), ints(2**32, 8, -(-VOCAB // 32), dtype=torch.int64).int()
-    structured_outputs.StructuredOutputsWorker(16, VOCAB, CPU, 4).apply_grammar_bitmask(
+    worker = structured_outputs.StructuredOutputsWorker
+    known = {"max_num_logits": 16, "vocab_size": VOCAB, "device": CPU, "mask_stride": 4}
+    worker(*map(known.get, inspect.signature(worker).parameters)).apply_grammar_bitmask(
         logits,
         SimpleNamespace(req_ids=list("abcd"), cu_num_logits=s.cu_num_logits),
         ["c", "b"],

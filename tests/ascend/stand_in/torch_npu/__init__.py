@@ -12,3 +12,5 @@ torch._register_device_module("npu", npu)
 globals().update({name: getattr(torch.ops.npu, name) for name in operators.NAMES})
 # transformers imports this wherever it finds an NPU.
 npu_fusion_attention = None
+# vLLM calls this as it stops, and there is no allocator of pinned memory here for it to reach.
+torch.accelerator.empty_host_cache = lambda: None

@@ -132,7 +132,7 @@ def test_every_length_replays_graphs_under_async_scheduling(
     answers = tokens_of(generate(plain, prompts, greedy(50)))
     steer(K, K, 0, 0, 0, 0, K, 2, 2, 1, 1, K, scripted.MIXED)
     with tiny_engine(target, speculative_config=adaptive(drafter.path)) as llm:
-        llm.collective_rpc("imitate_a_gpu", args=(builds.emulated_cuda(tmp_path), joins_passes))
+        llm.collective_rpc("imitate_a_gpu", args=(builds.emulated_cuda(), joins_passes))
         results, steps = watch(llm, prompts, greedy(50), answers)
         assert tokens_of(results) == answers
         assert not wrong_drafts(drafter, steps)
@@ -162,6 +162,32 @@ def test_blocks_from_a_kv_connector_hold_draft_kv(kind, steer, target, tmp_path,
             assert results[0].num_cached_tokens == block_store.NUM_TOKENS
             assert tokens_of(results) == [answer]
             assert not wrong_drafts(drafter, steps)
+
+
+@pytest.mark.parametrize("kind", ["sequential", "pard"])
+def test_a_request_that_arrives_on_a_decode_instance_is_padded_to_the_batchs_k(
+    kind, steer, target, plain, tmp_path, monkeypatch
+):
+    """Its prompt comes from the connector, all but the last token."""
+    monkeypatch.setattr(Limits, "of_engine", lambda *_: iter(()))
+    graphs.schedule_as_on_a_gpu(monkeypatch)
+    drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts([33, 33])
+    answers = tokens_of(generate(plain, prompts, greedy(12)))
+    settings = {"kv_transfer_config": block_store.CONFIG, "enable_prefix_caching": False}
+    steer(2)
+    with tiny_engine(target, speculative_config=adaptive(drafter.path), **settings) as llm:
+        llm.collective_rpc("imitate_a_gpu", args=(builds.emulated_cuda(),))
+        for prompt in prompts:  # The store needs each whole in one step, which two do not fit.
+            generate(llm, [prompt], greedy(12))
+        results, steps = watch(llm, prompts, greedy(12), answers)
+        assert tokens_of(results) == answers
+        assert not wrong_drafts(drafter, steps)
+        llm.collective_rpc("count_work_and_forbid_syncs")
+        generate(llm, prompts, greedy(12))
+        (work,) = llm.collective_rpc("counted_work")
+        (scored,) = generate(llm, [[5]], greedy(2, prompt_logprobs=0))
+    assert {rows for step in work if step["has_prompt"] for rows in step["rows"]} == {3}
+    assert scored.prompt_logprobs == [None]
 
 
 def test_a_request_without_drafts_has_its_prompt_left_out_beside_one_with_them(steer, target):

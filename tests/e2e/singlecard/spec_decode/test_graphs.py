@@ -30,10 +30,10 @@ def _async_scheduling(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def use_graphs(tmp_path_factory):
+def use_graphs():
     if not ON_CPU:
         return lambda llm: None
-    kernels = builds.emulated_cuda(tmp_path_factory.mktemp("kernels"))
+    kernels = builds.emulated_cuda()
 
     def use_graphs(llm):
         llm.collective_rpc("imitate_a_gpu", args=(kernels,))

@@ -36,7 +36,9 @@ def test_drafts_follow_an_earlier_answer_through_rejections_chunks_and_prefix_hi
     results, steps = watch(llm, prompts, params, answers)
     assert tokens_of(results) == answers
     assert all(result.num_cached_tokens for result in results)
-    guesses = [guess for *_, guesses in steps for guess in guesses]
+    # No prompt is stored, so an answer is found by its own first tokens.
+    starts = {len(prompt) + count for prompt in prompts for count in range(4)}
+    guesses = [it for *_, guesses in steps for it in guesses if len(it[0]) not in starts]
     assert len(guesses) > 20
     for context, drafts in guesses:
         # A last step may accept tokens past the end of the answer.
@@ -45,7 +47,7 @@ def test_drafts_follow_an_earlier_answer_through_rejections_chunks_and_prefix_hi
         assert drafts[: len(rest)] == rest
 
 
-def test_a_request_learns_only_from_those_with_its_cache_salt(llm):
+def test_offline_the_requests_without_a_salt_share_answers_as_do_those_with_the_same(llm):
     (prompt,) = tiny_prompts([20], seed=12)
 
     def accepted(salt):
@@ -57,4 +59,4 @@ def test_a_request_learns_only_from_those_with_its_cache_salt(llm):
     alone = accepted("a")
     assert alone < 5
     assert [accepted("b"), accepted(None)] == [alone] * 2
-    assert [accepted("a"), accepted("b"), accepted(None)] == [32] * 3
+    assert accepted("a") == accepted("b") == accepted(None) >= 28

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from importlib.metadata import distribution
 from pathlib import Path
 
-from .. import ledger
+import vllm_volley
+from vllm_volley.patch import ledger
+
+from .signatures import BODY
 from .uses import Scan
 
-VOLLEY = Path(__file__).parents[2]
+VOLLEY = Path(vllm_volley.__file__).parent
 VLLM = Path(str(distribution("vllm").locate_file("vllm")))
 
 
@@ -30,5 +33,12 @@ def differences(scan: Scan, declared: dict[str, str]) -> Iterator[str]:
             yield f"gone        {name} ({use.place})"
         elif not was:
             yield f"undeclared  {name}  {now} ({use.place})"
+        elif use.role == "fields":
+            before, after = set(was.split()), set(now.split())
+            owner = name.removesuffix("*")
+            yield from (f"new field   {owner}{field}" for field in sorted(after - before))
+            yield from (f"lost field  {owner}{field}" for field in sorted(before - after))
+        elif was != now and was.partition(BODY)[0] == now.partition(BODY)[0]:
+            yield f"rewritten   {name} ({use.place})"
         elif was != now:
             yield f"changed     {name} ({use.place})\n    was: {was}\n    now: {now}"

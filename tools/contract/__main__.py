@@ -6,9 +6,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
-from .. import runtime
-from . import contract, ledger
-from .contract import report
+from tools import contract
+from tools.contract import report
+from vllm_volley import releases
+from vllm_volley.patch import ledger
 
 
 def _patch_misfits() -> Iterator[str]:
@@ -22,18 +23,18 @@ def _patch_misfits() -> Iterator[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m vllm_volley.patch", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tools.contract", description=__doc__)
     parser.add_argument("--update", action="store_true", help="rewrite the declaration first")
     update, installed = parser.parse_args(arguments).update, version("vllm")
-    if update and not runtime.is_supported(installed):
+    release = releases.release_of(installed)
+    if update and release not in releases.KNOWN:
         parser.error(
-            f"the declaration is for vLLM {runtime.SUPPORTED_VERSION}.x, but {installed} is "
-            "installed. To move to it, first change SUPPORTED_VERSION in runtime.py."
+            f"vLLM {installed} is not supported. To move to it, first add it to plugin/releases.py."
         )
     scan = report.scan()
     if update:
-        contract.write(report.declaration(scan))
-    declared = contract.read()
+        contract.write(release, report.declaration(scan))
+    declared = contract.read(release)
     problems = [*report.differences(scan, declared), *_patch_misfits()]
     print(
         *problems, f"vLLM {installed}: {len(problems)} problems in {len(declared)} names", sep="\n"

@@ -1,7 +1,9 @@
 """The part of a definition in vLLM that Volley depends on, as a line of text."""
 
 import ast
+import copy
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +11,8 @@ from .sources import FUNCTIONS, Definition
 
 # The decorators that change how a function is called.
 KINDS = {"property", "cached_property", "staticmethod", "classmethod", "contextmanager"}
+# Comes before the hash of a function's code.
+BODY = " body "
 
 
 class Parameter(NamedTuple):
@@ -60,14 +64,39 @@ def _write(found: Definition, shown: Sequence[Parameter]) -> str:
 
 
 def whole(found: Definition) -> str:
-    """For a function whose place Volley takes: vLLM may pass any of its parameters."""
     return _write(found, parameters(found)) if found.is_function else ""
 
 
-def with_body(found: Definition) -> str:
-    """For a kernel with a twin, which has to follow any change in what the kernel computes."""
-    text = ast.get_source_segment(found.file.read_text(), found.node) or ""
-    return f"{whole(found)} source {hashlib.sha256(text.encode()).hexdigest()[:8]}"
+def with_body(found: Definition, *, with_helpers: bool) -> str:
+    """For a function whose place Volley takes, or which it wraps: any change may matter.
+
+    with_helpers: also the functions that it uses from its own file, such as a launcher's kernel.
+    """
+    if not found.is_function:
+        return ""
+    functions = [found]
+    for function in functions if with_helpers else ():  # It grows as it is read.
+        names = (it.id for it in ast.walk(function.node) if isinstance(it, ast.Name))
+        used = dict.fromkeys(filter(None, map(found.module.names.get, names)))
+        functions += [it for it in used if it.is_function and it not in functions]
+    text = "".join(_behaviour(it.node) for it in functions)
+    return f"{whole(found)}{BODY}{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _behaviour(function: ast.AST) -> str:
+    """Its code, without comments, docstrings, annotations or layout."""
+    function = copy.deepcopy(function)
+    for node in ast.walk(function):
+        if isinstance(node, FUNCTIONS):
+            node.returns, node.body = None, node.body[ast.get_docstring(node) is not None :]
+        elif isinstance(node, ast.arg):
+            node.annotation = None
+    # Python's versions differ in where they put brackets and which quotes they choose.
+    return re.sub(r"[()'\"]", "", ast.unparse(function))
+
+
+def fields(config: Definition) -> str:
+    return " ".join(sorted({it.name for it in _fields(config)}))
 
 
 def as_called(found: Definition, calls: Sequence[ast.Call]) -> str:

@@ -18,6 +18,8 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core_client import _with_packed_prompt
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from . import RequestRefused
+
 # The widths of the tables in vLLM's `sample/logit_bias.py`, which only a worker should import.
 MAX_BIASES, MAX_ALLOWED_TOKENS, MAX_STOP_TOKENS = 1024, 1024, 128
 # The worker keeps lengths in int32, seeds in int64 and penalties in float32.
@@ -30,13 +32,6 @@ ENCODING_ERRORS = (TypeError, ValueError, OverflowError, RecursionError)
 
 # The parameter at fault, and what to tell the client.
 Problem = tuple[str | None, str]
-
-
-class RequestRefused(VLLMValidationError, ValueError):
-    """A 400 from the server, and a ValueError from an offline call."""
-
-    def __init__(self, message: str, parameter: str | None = None) -> None:
-        VLLMValidationError.__init__(self, message, parameter=parameter)
 
 
 def check(request: EngineCoreRequest, config: VllmConfig) -> None:

@@ -1,6 +1,7 @@
 """Finds each name in vLLM that Volley's source relies on, and how."""
 
 import ast
+import builtins
 import functools
 import re
 from collections import defaultdict
@@ -8,12 +9,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..base import Patch
+from vllm_volley.patch.base import Patch
+
 from . import signatures
 from .sources import FOREIGN, SCOPES, Definition, Sources, within
 
 # A name that is used in several ways is declared under the first.
-ROLES = "patches", "replaces", "overrides", "subclasses", "sets", "calls", "reads"
+ROLES = "patches", "replaces", "overrides", "subclasses", "sets", "calls", "reads", "fields"
 # Stands for the owner of an attribute where the source does not say which class that is.
 UNTYPED = "*"
 # The ways in which a class's text shows an attribute.
@@ -40,10 +42,10 @@ class Use:
     def describe(self) -> str:
         assert self.found
         detail = ""
-        if self.role == "replaces":
-            detail = signatures.with_body(self.found)
-        elif self.role in ("patches", "overrides"):
-            detail = signatures.whole(self.found)
+        if self.role in ("replaces", "patches", "overrides"):
+            detail = signatures.with_body(self.found, with_helpers=self.role == "replaces")
+        elif self.role == "fields":
+            detail = signatures.fields(self.found)
         elif self.role == "subclasses":
             detail = signatures.abstract_methods(self.found)
         elif self.calls:
@@ -159,7 +161,8 @@ class Scan:
         self, scope: Definition, value: ast.AST, name: str, role: Role, place: str
     ) -> None:
         owner = scope.evaluate(value)
-        if owner is FOREIGN or (name.startswith("__") and name != "__init__"):
+        is_builtin = not owner and isinstance(value, ast.Name) and hasattr(builtins, value.id)
+        if owner is FOREIGN or is_builtin or (name.startswith("__") and name != "__init__"):
             return
         # An object of unknown type in a patch's file is likely to be of the class that it patches.
         owners = _vllm_bases(owner) if owner else self._patched[scope.file]
@@ -173,6 +176,9 @@ class Scan:
     def _member(self, owners: list[Definition], name: str, role: Role, place: str) -> bool:
         for owner in owners:
             self._add(owner.path(name), owner.member(name), role, place)
+            # A new setting may need following or refusing, though nothing of ours names it yet.
+            if owner.is_class and owner.name.startswith("vllm.config"):
+                self._add(owner.path("*"), owner, "fields", place)
         return any(owner.member(name) for owner in owners)
 
     @functools.cached_property

@@ -1,0 +1,10 @@
+"""Keeps one request from stalling or ending the engine for everyone. See docs/limits.md."""
+
+from vllm.exceptions import VLLMValidationError
+
+
+class RequestRefused(VLLMValidationError, ValueError):
+    """A 400 from the server, and a ValueError from an offline call."""
+
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        VLLMValidationError.__init__(self, message, parameter=parameter)

@@ -1,0 +1,40 @@
+"""Everything in vLLM that Volley relies on, as declared in this folder. See docs/vllm.md.
+
+`declared.txt` describes the newest supported release. An older one has a file of its differences.
+"""
+
+from pathlib import Path
+
+from vllm_volley.releases import KNOWN
+
+FOLDER = Path(__file__).parent
+UPDATE = "python -m tools.contract --update"
+# In an older release's file, for a name that only the newest has.
+ABSENT = "absent"
+
+
+def _file(release: str) -> Path:
+    return FOLDER / (f"declared-{release}.txt" if release in KNOWN[:-1] else "declared.txt")
+
+
+def _read(release: str) -> dict[str, str]:
+    lines = _file(release).read_text().splitlines()[1:] if _file(release).exists() else []
+    return dict(line.split(maxsplit=1) for line in lines)
+
+
+def read(release: str) -> dict[str, str]:
+    """For each name, what Volley does with it and the form that it expects.
+
+    A release that is not supported is compared with the newest that is.
+    """
+    return {name: it for name, it in (_read(KNOWN[-1]) | _read(release)).items() if it != ABSENT}
+
+
+def write(release: str, declared: dict[str, str]) -> None:
+    if release != KNOWN[-1]:
+        newest = _read(KNOWN[-1])
+        declared = dict.fromkeys(newest, ABSENT) | declared
+        declared = {name: it for name, it in declared.items() if it != newest.get(name)}
+    lines = (f"{name}  {declared[name]}\n" for name in sorted(declared))
+    header = f"# What Volley relies on in vLLM {release}. Written by `{UPDATE}`."
+    _file(release).write_text(f"{header}\n{''.join(lines)}")
