@@ -24,7 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_se
 from vllm import LLM, SamplingParams
 
 from vllm_volley import conversations
-from vllm_volley.spec_decode.planning.values import DraftPlan
+from vllm_volley.spec_decode.values import DraftPlan
 
 
 def with_random_weights(drafter: str, folder: str) -> str:
@@ -39,7 +39,7 @@ def longest_pause(steps: list[tuple[float, DraftPlan]]) -> float:
     ordinary: list[float] = []
     pauses = [0.0]
     for seconds, plan in steps:
-        if plan.work and (work := plan.work[0]).num_rows == work.num_reqs + work.num_scored:
+        if plan.work and (work := plan.work[0]).num_tokens == work.num_reqs + work.num_verified:
             (pauses if plan.catch_up else ordinary).append(seconds)
     return max(pauses) / statistics.median(ordinary or [math.inf])
 
@@ -65,7 +65,7 @@ def answer(
         seconds[name] += took
         if name != "plain":
             planner = cores[name].engine_core.engine_core.scheduler.planner
-            steps[name].append((took, planner.last_observed))
+            steps[name].append((took, planner.previous.plan))
         texts[name] |= {it.request_id: list(it.outputs[0].token_ids) for it in results}
     if differing := [name for name in engines if texts[name] != texts["plain"]]:
         raise SystemExit(f"The text differs from plain decoding's with: {', '.join(differing)}")

@@ -62,13 +62,14 @@ def register() -> None:
     for limit in envs.LIMITS:
         limit.read()  # A wrong value stops start-up, and not a later request.
 
-    from . import runtime, spec_decode
+    from . import runtime
     from .patch import ledger
+    from .spec_decode.config import registration
 
     ledger.apply(backend or "other")
     runtime.worker_hooks.append(lambda: ledger.apply(backend or "other", process="worker"))
     runtime.server_hooks.append(lambda: ledger.apply(backend or "other", process="server"))
-    spec_decode.register()
+    registration.register()
     if backend == "cpu":
         from .backends import cpu
 

@@ -15,7 +15,7 @@ LONG = bool(os.environ.get("LONG_TESTS"))
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, default=10, help="engines in the differential test")
+    parser.addoption("--seeds", type=int, default=15, help="engines in the differential test")
     parser.addoption("--pairs", action="store_true", help="cover each matrix of cases by pairs")
 
 

@@ -64,10 +64,9 @@ class Eagle(_Chain):
         return self.layers[0](hidden, hidden)
 
     def save(self, folder):
-        """Only the folder's name tells it from a language model."""
-        Path(folder).mkdir(exist_ok=True)
+        """Only its weights tell it from a language model, as in the hub's cache."""
         config = layer_config("llama", 1) | {"architectures": ["LlamaForCausalLM"]}
-        return save(Path(folder, "EAGLE-Tiny"), config, self.state_dict())
+        return save(folder, config, self.state_dict())
 
 
 class Eagle3(_Chain):

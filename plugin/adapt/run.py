@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from ..conversations import Contents
-from ..spec_decode import vocabulary
+from ..spec_decode.config import vocabulary
 from . import answers, checkpoint, examples, training
 from .examples import Example
 from .job import Job

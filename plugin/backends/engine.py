@@ -14,17 +14,15 @@ if TYPE_CHECKING:
 TRAITS = DeviceTraits(has_volley_engine=True)
 # A step of fewer tokens has no room for the longest default K.
 SMALL_STEP = 32
-SCHEDULERS = f"{spec_decode.__name__}.scheduler"
+SCHEDULER = f"{spec_decode.__name__}.scheduling.scheduler.build"
 
 
 def install_scheduler(config: VllmConfig) -> None:
+    """Volley's scheduler extends any that the user or the model has chosen."""
     settings = config.scheduler_config
-    if settings.scheduler_cls is not None and SCHEDULERS not in str(settings.scheduler_cls):
-        raise ValueError(
-            "Volley speculates with a scheduler of its own, so it cannot use "
-            f"{settings.scheduler_cls}. Drop --scheduler-cls or --speculative-config."
-        )
-    settings.scheduler_cls = f"{SCHEDULERS}.{'Async' if settings.async_scheduling else ''}Scheduler"
+    if settings.scheduler_cls != SCHEDULER:
+        config.speculative_config.volley_base_scheduler = settings.scheduler_cls
+        settings.scheduler_cls = SCHEDULER
 
 
 def make_room_for_drafts(config: VllmConfig) -> None:
@@ -36,10 +34,10 @@ def make_room_for_drafts(config: VllmConfig) -> None:
             spec, "volley_shorter_default", spec.num_speculative_tokens
         )
     num_drafts = spec.num_speculative_tokens
-    # The scheduler sets these aside in each request's share of a step, for the drafter's own rows.
-    drafter_rows = spec.max_num_new_slots_for_drafting
+    # The scheduler sets these aside for the drafter, in each request's share of a step.
+    drafter_tokens = spec.max_num_new_slots_for_drafting
     lookahead = config.num_lookahead_tokens
-    if size < (least := 1 + max(lookahead, num_drafts + drafter_rows)):
+    if size < (least := 1 + max(lookahead, num_drafts + drafter_tokens)):
         problem = (
             f"A step of {size} tokens has no room to make and verify {num_drafts} drafts. Set "
             f"--max-num-batched-tokens to {least} or more, or lower num_speculative_tokens."
@@ -48,8 +46,8 @@ def make_room_for_drafts(config: VllmConfig) -> None:
             raise ValueError(problem)
         logger.warning(problem)
     # Without chunked prefill, a prompt that does not fit in one step waits for ever, and so does a
-    # preempted request. vLLM sizes the step for the longest one, but not for the drafter's rows.
-    needed = config.model_config.max_model_len + drafter_rows
+    # preempted request. vLLM sizes the step for the longest one, but not for the drafter's tokens.
+    needed = config.model_config.max_model_len + drafter_tokens
     if not settings.enable_chunked_prefill and size < needed:
         logger.info("Raising max_num_batched_tokens to %d, for a whole prompt and drafts.", needed)
         settings.max_num_batched_tokens = needed
@@ -58,6 +56,6 @@ def make_room_for_drafts(config: VllmConfig) -> None:
 def validate_request(params: Any) -> None:
     """Volley's own switch. vLLM's inner limits are in `guards.requests`."""
     # Imported late: `options` needs vLLM's platform, whose own import brings in this file.
-    from ..spec_decode.options import check_switch
+    from ..spec_decode.config.options import check_switch
 
     check_switch(params)

@@ -21,7 +21,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from .. import backends
 from ..backends import selection
-from ..spec_decode import formats
+from ..spec_decode.config import spec as draft_spec
 
 # In torch's errors for an operation that cannot run without data.
 NEEDS_DATA = re.compile(r"\bmeta (tensors?|device|and)\b|(device|and) meta\b|'Meta'", re.IGNORECASE)
@@ -78,7 +78,8 @@ def build_drafter(config: VllmConfig) -> nn.Module:
     spec = config.speculative_config
     model, parallel = spec.draft_model_config, spec.draft_parallel_config
     # A language model is built from a config of its own, and a head from the target's.
-    if spec.method == "draft_model" and formats.recognise(model.hf_config).needs.kv_cache:
+    found = draft_spec.find(spec)
+    if spec.method == "draft_model" and (found is None or found.needs.kv_cache):
         config = replace(config, model_config=model, parallel_config=parallel, quant_config=None)
     with mock.patch.object(parallel_state, "_TP", _Group(parallel.tensor_parallel_size)):
         return _build(config, model, prefix="draft_model")

@@ -17,10 +17,11 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from .. import runtime
+from ..backends.base.quantization.config import stored_bytes
 from ..backends.cpu import memory
-from ..backends.quantization.config import stored_bytes
-from ..spec_decode import heads, in_use, weights
-from ..spec_decode.spec import DraftSpec
+from ..spec_decode.config import heads
+from ..spec_decode.config import spec as draft_spec
+from ..spec_decode.worker import weights
 from . import dry_run, engine
 from .doctor import Finding
 
@@ -72,8 +73,8 @@ def _load_drafter(config: VllmConfig, drafter: torch.nn.Module) -> None:
     spec = config.speculative_config
     if heads.is_adopted(spec):
         weights.check_mtp(config)
-    elif in_use(config) and (found := DraftSpec.of(spec).format):
-        weights.check(found, config)
+    elif (found := draft_spec.find(spec)) and found.format:
+        weights.check(found.format, config)
         if not spec.draft_model_config.quantization:
             return
     get_model_loader(get_draft_load_config(config)).load_weights(drafter, spec.draft_model_config)
@@ -107,10 +108,10 @@ def _failure(name: str, error: Exception) -> Finding:
 def _describe(config: VllmConfig) -> Iterator[Finding]:
     target = config.model_config
     yield Finding("models", "target", f"{target.architecture}, {target.max_model_len} tokens")
-    if (spec := config.speculative_config) and not in_use(config):
+    if (spec := config.speculative_config) and not draft_spec.in_use(config):
         yield Finding("models", "drafter", f"vLLM's own {spec.method}")
     elif spec:
-        found = DraftSpec.of(spec)
+        found = draft_spec.of(spec)
         detail = f"{found.name}, K up to {spec.num_speculative_tokens}"
         if dry_run.has_drafter(config):
             detail += f", draft TP {spec.draft_parallel_config.tensor_parallel_size}"

@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from .. import envs
-from ..spec_decode import ranks
+from ..spec_decode.config import ranks
 
 # In seconds of processor time, for each second of VOLLEY_MAX_GRAMMAR_SECONDS: what a grammar may
 # take for a token on average, and how far a run of slow tokens may exceed that.

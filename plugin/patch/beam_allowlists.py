@@ -4,14 +4,14 @@ import copy
 import functools
 from typing import Any
 
-from .. import spec_decode
+from ..spec_decode.config import spec
 from .base import ALL_BACKENDS, Patch
 
 
 def _without_the_refusal(configure: Any) -> Any:
     @functools.wraps(configure)
     def configure_logprobs(self: Any, sampling_params: Any, config: Any) -> None:
-        if spec_decode.in_use(config):
+        if spec.in_use(config):
             config = copy.copy(config)
             config.speculative_config = None
         configure(self, sampling_params, config)

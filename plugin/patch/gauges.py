@@ -4,8 +4,9 @@ import functools
 import itertools
 from typing import Any
 
-from ..spec_decode import in_use, transport
-from ..spec_decode.planning.tally import REASONS
+from ..spec_decode import transport
+from ..spec_decode.config.spec import in_use
+from ..spec_decode.values import REASONS
 from .base import ALL_BACKENDS, Patch
 
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from ..spec_decode import spec
+from ..spec_decode.config import spec
 from .base import ALL_BACKENDS, Patch
 
 
@@ -12,8 +12,8 @@ def _with_every_length(query_lens: Any) -> Any:
     def get_decode_cudagraph_query_lens(self: Any, decode_query_len: int) -> dict[int, int]:
         if not spec.is_adaptive(self):
             return query_lens(self, decode_query_len)
-        rows = decode_query_len - self.num_speculative_tokens
-        return {rows + k: self.scheduler_config.max_num_seqs for k in spec.widths(self)}
+        others = decode_query_len - self.num_speculative_tokens
+        return {others + k: self.scheduler_config.max_num_seqs for k in spec.k_values(self)}
 
     return get_decode_cudagraph_query_lens
 

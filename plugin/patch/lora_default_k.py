@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from ..spec_decode import is_volleys
+from ..spec_decode.config import spec as draft_spec
 from .base import ALL_BACKENDS, Patch
 
 # With LoRA a step must hold K + 1 tokens for each request, and vLLM's default steps hold 8.
@@ -16,7 +16,7 @@ def _shorter_with_lora(create: Any) -> Any:
         given = {key.replace("-", "_") for key in self.speculative_config or {}}
         is_default = "num_speculative_tokens" not in given and self.spec_tokens is None
         spec = create(self, *args, **kwargs)
-        if self.enable_lora and is_default and is_volleys(spec):
+        if self.enable_lora and is_default and draft_spec.find(spec):
             spec.num_speculative_tokens = min(spec.num_speculative_tokens, LONGEST)
         return spec
 

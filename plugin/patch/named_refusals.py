@@ -4,7 +4,7 @@ import contextlib
 import functools
 from typing import Any
 
-from ..backends.limits import about
+from ..backends.base.limits import about
 from .base import ALL_BACKENDS, Patch
 
 
@@ -31,7 +31,7 @@ CONFIG = Patch(
 def _with_checks(create_model: Any) -> Any:
     from vllm.platforms import current_platform
 
-    from ..backends import experts
+    from ..backends.base import experts
 
     @functools.wraps(create_model)
     def create(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:

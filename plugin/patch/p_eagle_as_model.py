@@ -9,7 +9,7 @@ def _with_p_eagle(build: Any) -> Any:
     def build_vllm_speculative_config(config_dict: dict[str, Any]) -> Any:
         if config_dict.get("speculators_model_type") == "peagle":
             # vLLM takes this type for the method, and refuses it unless it is the `base_method` of
-            # the method that the user named. `older_spellings` recognises P-EAGLE again later.
+            # the method that the user named. `vllm_method_names` recognises P-EAGLE again later.
             config_dict = config_dict | {"speculators_model_type": "draft_model"}
         return build(config_dict)
 

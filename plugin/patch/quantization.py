@@ -8,8 +8,8 @@ from .base import Patch
 
 def _one_config(_: Any) -> Any:
     def get_quantization_config(model_config: Any, load_config: Any) -> Any:
-        from ..backends.limits import about
-        from ..backends.quantization.config import Quantization
+        from ..backends.base.limits import about
+        from ..backends.base.quantization.config import Quantization
 
         with about(model_config):
             return Quantization.of(model_config)
@@ -20,8 +20,8 @@ def _one_config(_: Any) -> Any:
 def _with_deferred_weights(load: Any) -> Any:
     @functools.wraps(load)
     def load_weights(self: Any, model: Any, model_config: Any) -> None:
-        from ..backends.limits import about
-        from ..backends.quantization import loading
+        from ..backends.base.limits import about
+        from ..backends.base.quantization import loading
 
         if not loading.is_needed(model, model_config):
             return load(self, model, model_config)

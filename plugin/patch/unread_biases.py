@@ -59,7 +59,7 @@ def _use_or_refuse(model: Any, name: str, bias: Tensor) -> None:
 
 def _using_every_bias(load: Any) -> Any:
     from ..backends import selection
-    from ..backends.limits import about
+    from ..backends.base.limits import about
 
     @functools.wraps(load)
     def load_weights(self: Any, model: Any, model_config: Any) -> None:

@@ -1,6 +1,13 @@
 """What speculation must know about a device. Each of Volley's platforms declares its own."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+
+def _accelerator_memory() -> int:
+    import torch
+
+    return torch.accelerator.get_memory_info()[1]
 
 
 class DeviceTraits(NamedTuple):
@@ -8,7 +15,7 @@ class DeviceTraits(NamedTuple):
 
     # Whether Volley supplies the scheduler and the model runner.
     has_volley_engine: bool = False
-    # Whether vLLM's own spellings for heads and suffix drafting run through Volley unasked.
+    # Whether vLLM's own method names for heads and suffix drafting select Volley's.
     adopts_heads: bool = False
     # The values of the option `draft_weights`, default first.
     draft_weights: tuple[str, ...] = ("original",)
@@ -16,6 +23,8 @@ class DeviceTraits(NamedTuple):
     is_synchronous: bool = False
     # Whether attention takes exact sequence lengths from the host, where others take a bound.
     needs_host_lengths: bool = False
+    # In a worker, the bytes that its device has.
+    total_memory: Callable[[], int] = _accelerator_memory
 
 
 def of_platform() -> DeviceTraits:

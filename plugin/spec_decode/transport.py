@@ -1,28 +1,24 @@
 """What travels between vLLM's processes in places that were not made for it.
 
 vLLM gives a plugin no field of its own. So a step's plan goes to the workers as an added attribute
-of the scheduler's output, and what drafting took comes back with the drafts. Metrics go to the
-server among the counts of LoRA adapters, in thousandths, and are taken out again before vLLM reads
-those.
+of the scheduler's output, and the drafts' lengths and cost come back on the runner's list of ids.
+Metrics go to the server among the counts of LoRA adapters, in thousandths, and are taken out again
+before vLLM reads those.
 """
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from vllm.v1.outputs import DraftTokenIds
-
-from .planning.tally import REASONS
-from .planning.values import DraftingDone, DraftPlan
+from .values import REASONS, DraftPlan, Drafts
 
 NUM_DRAFTS, GAIN = "vllm:volley_num_drafts", "vllm:volley_estimated_gain"
 GAUGES = {
-    NUM_DRAFTS: "K, the most draft tokens that a request gets in a step under the present load.",
-    GAIN: "Estimated decoding speed under the present load, over that of plain decoding.",
+    NUM_DRAFTS: "K, the most draft tokens that a request gets in a step at this concurrency.",
+    GAIN: "Estimated decoding speed at the present concurrency, over that of plain decoding.",
 }
 UNDRAFTED = "vllm:volley_undrafted_requests"
-UNDRAFTED_MEANING = "Requests that ended without a single draft scored, by reason."
+UNDRAFTED_MEANING = "Requests that ended without a single draft verified, by reason."
 
 
 def attach_plan(scheduler_output: Any, plan: DraftPlan) -> None:
@@ -34,9 +30,22 @@ def plan_of(scheduler_output: Any) -> tuple[DraftPlan, float]:
     return getattr(scheduler_output, "volley_plan", (DraftPlan(), 0.0))
 
 
-@dataclass
-class TrimmedDrafts(DraftTokenIds):
-    done: DraftingDone | None
+class RequestIds(list[str]):
+    """The runner's output takes no new attribute, but a list in it can."""
+
+    drafts: Drafts
+
+
+def attach_drafts(runner_output: Any, drafts: Drafts) -> None:
+    """The runner's output is wrapped until its copy to the host ends, and again for checksums."""
+    output = getattr(runner_output, "output", runner_output).model_runner_output
+    output.req_ids = RequestIds(output.req_ids)
+    output.req_ids.drafts = drafts._replace(tokens=None)
+
+
+def drafts_of(runner_output: Any) -> Drafts | None:
+    """Without their tokens. None where vLLM itself drafts."""
+    return getattr(runner_output.req_ids, "drafts", None)
 
 
 def attach_metrics(

@@ -8,7 +8,7 @@ from vllm.plugins import load_general_plugins
 from tests.ascend import builds
 from tests.ascend.lowered import cases
 from tests.kernels.builds import python
-from vllm_volley.backends.host_kernels import rejection
+from vllm_volley.backends.base.host_kernels import rejection
 
 pytestmark = pytest.mark.timeout(1500)
 

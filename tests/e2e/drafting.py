@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-from tests import heads
+from tests import families, heads, wrapped_heads
 from tests.e2e import oracle
 from tests.e2e.engines import SMALL, generate
 from tests.models import make_tiny
@@ -59,6 +59,38 @@ KINDS = {
     "mlp": mlp,
     "n-gram": lambda folder, target: Drafter(None, None, 0),
     "pard-2": pard2,
+}
+
+
+def hybrid(folder, target, family="LFM2", **config):
+    _, path, _ = families.make(folder, family, **config)
+    if "pard_token" in config:
+        return Drafter(path, partial(oracle.pard_drafts, path), 2)
+    return Drafter(path, partial(oracle.greedy_tokens, path), K)
+
+
+def _head(make, *arguments):
+    return lambda folder, target: Drafter(make().save(folder, *arguments), None, 0)
+
+
+def _mtp(folder, target):
+    """It needs a target of a family that has one, and adds itself to that."""
+    model = oracle.load(target)
+    return Drafter(wrapped_heads.Mtp(model).add_to(target, model), None, 0)
+
+
+# For tests of the text, and not of the drafts.
+EVERY_KIND = KINDS | {
+    "suffix": lambda folder, target: Drafter("suffix", None, 0),
+    "hybrid": hybrid,
+    "hybrid pard": partial(hybrid, **PARD),
+    "eagle": _head(wrapped_heads.Eagle),
+    "eagle-3": _head(wrapped_heads.Eagle3),
+    **{
+        name: _head(partial(wrapped_heads.DFlash, 10), name)
+        for name in ("dflash", "dflash2", "dspark")
+    },
+    "mtp": _mtp,
 }
 
 

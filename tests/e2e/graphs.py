@@ -1,4 +1,4 @@
-"""Stand-ins for CUDA graphs, so that the CPU backend can run the code that captures and replays.
+"""Imitations of CUDA graphs, so that the CPU backend can run the code that captures and replays.
 
 A replay calls what was captured again. As on a GPU, that has only the tensors it had at capture.
 """
@@ -19,7 +19,7 @@ from tests.models import ON_CPU
 from vllm_volley import ops
 from vllm_volley.backends import engine
 from vllm_volley.ops.cuda.native import Library
-from vllm_volley.spec_decode.drafters.graphs import DraftGraphs
+from vllm_volley.spec_decode.worker.passes.graphs import DraftGraphs
 
 # Graphs of 2 and 6 requests, and piecewise ones for whatever a step of 64 tokens may hold.
 SIZES = {
@@ -101,14 +101,14 @@ def imitate_a_gpu(proposer, emulated_kernels, joins_passes):
     kernels = Library(emulated_kernels)
     ops.lay_out_draft.add_twin("CPU", kernels.lay_out_draft)
     ops.verify = kernels.verify
-    proposer.drafter.traits = proposer.traits._replace(is_synchronous=False)
+    proposer.drafter.traits = proposer.parts.traits._replace(is_synchronous=False)
     proposer.attn_cg_support = SimpleNamespace(min_cg_support=AttentionCGSupport.UNIFORM_BATCH)
     # The CPU's attention reads its lengths from the buffers, so there is nothing to update.
     proposer.supports_decode_metadata_update = joins_passes
     proposer._update_draft_decode_metadata = lambda *_: None
     with (
         as_on_a_gpu(proposer.vllm_config),
-        mock.patch("vllm_volley.spec_decode.drafters.passes.DraftGraphs", Replays),
+        mock.patch("vllm_volley.spec_decode.worker.passes.passes.DraftGraphs", Replays),
         mock.patch(f"{CudaGraphManager.__module__}.current_platform"),
     ):
         proposer.init_cudagraph_manager(CUDAGraphMode.FULL_AND_PIECEWISE)
@@ -117,7 +117,7 @@ def imitate_a_gpu(proposer, emulated_kernels, joins_passes):
 
 def schedule_as_on_a_gpu(monkeypatch):
     """It plans for graphs, and schedules a step before it knows how many drafts the last kept."""
-    from vllm_volley.spec_decode.scheduler import Scheduler
+    from vllm_volley.spec_decode.scheduling.scheduler import Scheduler
 
     install, make_planner = engine.install_scheduler, Scheduler._make_planner
 
@@ -125,9 +125,9 @@ def schedule_as_on_a_gpu(monkeypatch):
         config.scheduler_config.async_scheduling = True
         install(config)
 
-    def plan_for_graphs(scheduler, **arguments):
+    def plan_for_graphs(scheduler):
         with as_on_a_gpu(scheduler.vllm_config):
-            return make_planner(scheduler, **arguments)
+            return make_planner(scheduler)
 
     monkeypatch.setattr(engine, "install_scheduler", install_async)
     if ON_CPU:

@@ -5,16 +5,16 @@ import random
 
 import numpy as np
 
-from vllm_volley.spec_decode.planning.choice import Choice, Chooser
-from vllm_volley.spec_decode.planning.values import Prices
+from vllm_volley.spec_decode.scheduling.planning.choice import Choice, Chooser
+from vllm_volley.spec_decode.values import MarginalCosts
 
 # In a script: each request draws a K of its own, and often 0; or the real choice is made.
 MIXED, CLOCK = -1, -2
-# Or the drafter is given prices: of nothing, too high for any draft, or drawn as is all else.
-FREE, DEAR, PRICED = -3, -4, -5
+# Or the drafter is given costs: none, too high for any draft, even odds, or drawn as is all else.
+FREE, DEAR, EVEN, COSTED = -3, -4, -5, -6
 # It drafts at every length, skips for long enough to cross a block's edge, and catches up.
 VARIED = (9, 9, 0, 0, 0, 1, MIXED, MIXED, MIXED, 9, 2, 0, 3, MIXED, 9, 9, 9)
-VARIED += (0, 0, PRICED, PRICED, FREE, FREE, PRICED)
+VARIED += (0, 0, COSTED, COSTED, FREE, FREE, COSTED)
 
 
 def use(monkeypatch, folder):
@@ -26,20 +26,20 @@ def use(monkeypatch, folder):
     by_the_clock = Chooser.choose
 
     def choose(chooser, batch, requests, missing):
-        lengths, ceiling = file.read_text().split(), chooser.setup.widths[-1]
+        lengths, ceiling = file.read_text().split(), chooser.setup.k_values[-1]
         k = min(int(lengths[next(turns) % len(lengths)]), ceiling)
         if k == CLOCK:
             return by_the_clock(chooser, batch, requests, missing)
         chooser.best_k = ceiling if k < 0 else k
         choice = Choice(np.full(len(requests), chooser.best_k))
-        if k in (MIXED, PRICED):
+        if k in (MIXED, COSTED):
             choice = Choice(np.array([max(rng.randint(-1, ceiling), 0) for _ in requests]))
-        if k == PRICED:
+        if k == COSTED:
             choice = choice._replace(allowance=rng.randint(1, 40))
-        if k in (FREE, DEAR, PRICED) and chooser.setup.trims:
-            price = {FREE: 0, DEAR: 1}.get(k, rng.random() ** 4)
-            rows = [price] * (len(batch.requests) * ceiling + 1)
-            choice = choice._replace(prices=Prices(rows, 0))
+        if k in (FREE, DEAR, EVEN, COSTED) and chooser.setup.trims:
+            cost = {FREE: 0, DEAR: 2, EVEN: 0.5}.get(k, rng.random() ** 4)
+            each = [cost] * (len(batch.requests) * ceiling + 1)
+            choice = choice._replace(costs=MarginalCosts(each, 0))
         return choice
 
     monkeypatch.setattr(Chooser, "choose", choose)

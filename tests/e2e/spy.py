@@ -46,8 +46,8 @@ class DraftSpy:
                 ).clone()
             guesses = []
             for name, state, row in zip(batch.req_ids, batch.idx_mapping, drafts, strict=True):
-                # The drafts past a request's own K are never scored.
-                k = min(self.model_runner.plan.lengths.get(name, len(row)), num_speculative_tokens)
+                # The drafts past a request's own K are never verified.
+                k = min(proposer.plan.lengths.get(name, len(row)), num_speculative_tokens)
                 if (length := int(states.total_len.gpu[state])) > states.prefill_len.gpu[state]:
                     context = states.all_token_ids.gpu[state, :length].tolist()
                     guesses.append((context, [token for token in row[:k].tolist() if token >= 0]))
@@ -80,11 +80,11 @@ class DraftSpy:
         return sum(self.draft_rows)
 
     def count_lookups(self):
-        ngram = self.model_runner.speculator.drafter.ngram
-        ngram.propose = mock.Mock(wraps=ngram.propose)
+        (source,) = self.model_runner.speculator.drafter.sources
+        source.expect = mock.Mock(wraps=source.expect)
 
     def counted_lookups(self):
-        return self.model_runner.speculator.drafter.ngram.propose.call_count
+        return self.model_runner.speculator.drafter.sources[0].expect.call_count
 
     def imitate_a_gpu(self, emulated_kernels, joins_passes=True):
         graphs.imitate_a_gpu(self.model_runner.speculator, emulated_kernels, joins_passes)
@@ -133,7 +133,7 @@ class DraftSpy:
         if fault == "ids":
             junk = torch.tensor([10**9, -1, 40, -77, 2**40])
             mock.patch(
-                "vllm_volley.spec_decode.sampling.gumbel_sample",
+                "vllm_volley.spec_decode.worker.sampling.gumbel_sample",
                 lambda logits, *_, **__: junk[torch.randint(5, logits.shape[:1])],
             ).start()
 

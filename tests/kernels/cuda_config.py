@@ -41,16 +41,16 @@ def check_features(target, folder):
     """Speculation beside those features of vLLM's that only CUDA has."""
     from vllm.usage.usage_lib import UsageContext
 
-    from vllm_volley.spec_decode.spec import widths
+    from vllm_volley.spec_decode.config.spec import k_values
 
     pard = {"method": "volley", "model": str(folder / "pard")}
-    assert widths(configure(target, speculative_config=pard, pipeline_parallel_size=2)) == [5]
+    assert k_values(configure(target, speculative_config=pard, pipeline_parallel_size=2)) == [5]
     for gpu in ("A100", "H100"):
         become(gpu)
         config = configure(
             target, UsageContext.OPENAI_API_SERVER, speculative_config=pard, enable_lora=True
         )
-        assert widths(config)[-1] == 7
+        assert k_values(config)[-1] == 7
     for spec, kept in (pard, ["draft.*"]), (pard | {"model": target}, ["draft.*"]), (None, []):
         with mock.patch.object(vllm.platforms.current_platform, "is_cumem_allocator_available"):
             config = configure(target, speculative_config=spec, enable_sleep_mode=True)
@@ -72,8 +72,8 @@ def main(folder):
     platform = vllm.platforms.current_platform
     assert type(platform).__module__ == "vllm_volley.backends.cuda.platform"
     assert platform.is_cuda()
-    from vllm_volley.spec_decode import options
-    from vllm_volley.spec_decode.spec import widths
+    from vllm_volley.spec_decode.config import spec as draft_spec
+    from vllm_volley.spec_decode.config.spec import k_values
 
     for kind, make in KINDS.items():
         spec = {"method": "volley", "model": make(folder / kind, target).path}
@@ -81,11 +81,12 @@ def main(folder):
         assert config.parallel_config.worker_cls.endswith("CudaWorker"), kind
         scheduler = config.scheduler_config.get_scheduler_cls()
         assert (scheduler.__module__, scheduler.__name__) == (
-            "vllm_volley.spec_decode.scheduler",
-            "AsyncScheduler",
+            "vllm_volley.spec_decode.scheduling.scheduler",
+            "build",
         ), kind
+        assert config.scheduler_config.async_scheduling, kind
         assert config.compilation_config.cudagraph_mode.has_full_cudagraphs(), kind
-        chosen = options.Options.of(config.speculative_config)
+        chosen = draft_spec.of(config.speculative_config).options
         assert (chosen.acceptance, chosen.adaptive) == ("exact", True)
         assert chosen.draft_weights == "original"
 
@@ -100,7 +101,7 @@ def main(folder):
     for given in ({}, {"adaptive": True}):
         spec = {"method": "volley", "model": target, "speculator_options": given}
         with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
-            assert widths(configure(target, speculative_config=spec)) == [5]
+            assert k_values(configure(target, speculative_config=spec)) == [5]
 
     check_features(target, folder)
 

@@ -20,12 +20,12 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from tests.e2e.drafting import KINDS
 from tests.models import make_tiny
-from vllm_volley.spec_decode import graph_sizes, traits
-from vllm_volley.spec_decode.drafters.graphs import DraftGraphs
-from vllm_volley.spec_decode.planning.values import DraftPlan
-from vllm_volley.spec_decode.proposer import ModelProposer
-from vllm_volley.spec_decode.spec import DraftSpec
-from vllm_volley.spec_decode.step import DraftContext
+from vllm_volley.spec_decode import traits
+from vllm_volley.spec_decode.config import graph_sizes
+from vllm_volley.spec_decode.config import spec as draft_spec
+from vllm_volley.spec_decode.values import DraftPlan
+from vllm_volley.spec_decode.worker.passes.graphs import DraftGraphs
+from vllm_volley.spec_decode.worker.proposer import MODEL_DRAFTERS, ModelProposer
 
 CPU = torch.device("cpu")
 SERVER, OFFLINE = UsageContext.OPENAI_API_SERVER, UsageContext.LLM_CLASS
@@ -59,11 +59,12 @@ def rows_of_the_last_dummy_run(config, manager):
     buffers = InputBuffers(runner.max_num_reqs, runner.max_num_tokens, CPU)
     batch = InputBatch.make_dummy(shape.num_reqs or len(rows), shape.num_tokens, buffers)
 
-    kind = DraftSpec.of(config.speculative_config).drafter
+    found = draft_spec.of(config.speculative_config)
+    kind = MODEL_DRAFTERS[found.drafter]
     drafter, ones = kind.__new__(kind), torch.ones(batch.num_reqs, dtype=torch.int32)
-    drafter.speculator, drafter.traits = runner, traits.of_platform()
-    context = DraftContext(DraftPlan(), batch, None, ones, ones, 0 * ones, None, [], is_dummy=True)
-    return int(drafter.first_rows(context, k).num_rows.sum())
+    drafter.loaded, drafter.needs, drafter.traits = runner, found.needs, traits.of_platform()
+    context = SimpleNamespace(batch=batch, num_kept=ones, next_tokens=ones)
+    return int(drafter.first_rows(context, DraftPlan(), k).num_rows.sum())
 
 
 def attention_rows(config):

@@ -1,4 +1,4 @@
-"""An engine with no model. The real planner runs it, and a formula gives the time of a step."""
+"""An engine with no model. The real planner and trimmer run it, and a formula times each step."""
 
 import itertools
 from collections import deque
@@ -7,50 +7,70 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_volley.spec_decode.planning.draft_kv import DraftKV
-from vllm_volley.spec_decode.planning.planner import Planner
-from vllm_volley.spec_decode.planning.values import Batch, Request, Setup, StepRecord
+from vllm_volley.spec_decode.scheduling.planning.draft_kv import DraftKV
+from vllm_volley.spec_decode.scheduling.planning.planner import Planner
+from vllm_volley.spec_decode.scheduling.planning.values import Batch, Request, Setup, StepRecord
+from vllm_volley.spec_decode.values import DraftCost, Drafts, Needs
+from vllm_volley.spec_decode.worker.trimming import Draft, Trimmer, bin_of
 
 PROMPT, ANSWERS = 100, (300, 900)
 # As with vLLM's default of 2,048 tokens a step.
 PROMPTS_A_STEP = 20
-# A step's time varies by 4%, and one step in 200 takes ten times as long.
-NOISE, STALLS = 0.04, 0.005
-# The chance that each draft is accepted, given that those before it were.
-GOOD, USELESS = (0.8, 0.72, 0.7, 0.7, 0.7, 0.7, 0.7, 0.7), (0.0,) * 8
+# A step's time is off by up to 30% either way, and one step in 200 takes ten times as long.
+JITTER, STALLS = 0.3, 0.005
+SEQUENTIAL, PARALLEL, COPYING = Needs(), Needs(parallel=True), Needs(kv_cache=False, parallel=True)
+LONGEST = 15
+
+
+class Text(NamedTuple):
+    """The chance that a draft is accepted, given that those before it were: first, and later."""
+
+    first: float
+    later: float
+
+    @property
+    def rates(self):
+        return np.array([self.first] + [self.later] * (LONGEST - 1))
+
+
+GOOD, USELESS, CERTAIN = Text(0.8, 0.7), Text(0, 0), Text(1, 1)
+# For drafts from text: mostly nothing matches, but a passage that repeats goes on for a while.
+REPEATING = Text(0.3, 0.85)
 
 
 class Device(NamedTuple):
-    """Seconds: to read the target's weights, for a row of it, for a draft pass, for a row of it."""
+    """Seconds: to read the target's weights, for a token of it, for a draft pass, for its token."""
 
     read: float
-    row: float
+    token: float
     draft_pass: float
-    draft_row: float
-    parallel: bool
-    # An accelerator has graphs, queues its work, and is scheduled a step ahead.
+    draft_token: float
+    needs: Needs
+    # An accelerator has graphs, queues its work, and is scheduled a step ahead. A CPU trims.
     is_accelerator: bool = True
 
     @property
-    def widths(self):
-        return [0, 2, 4, 8] if self.is_accelerator else list(range(6))
+    def k_values(self):
+        return [0, 2, 4, 8] if self.is_accelerator else list(range(LONGEST + 1))
 
-    def target(self, num_rows, total_length, has_graph=True):
-        """It reads its weights or computes its rows, whichever is slower."""
+    def target(self, num_tokens, total_length, has_graph=True):
+        """It reads its weights or computes its tokens, whichever is slower."""
         launches = 0 if has_graph or not self.is_accelerator else 0.15 * self.read
         attention = total_length * self.read * 1e-5
-        return np.maximum(self.read, num_rows * self.row) + attention + launches
+        return np.maximum(self.read, num_tokens * self.token) + attention + launches
 
-    def drafter(self, num_reqs, num_rows, k):
-        passes = 1 if self.parallel else max(k, 1)
-        return passes * self.draft_pass + (num_rows + num_reqs * k) * self.draft_row
+    def drafter(self, num_passes, num_tokens):
+        return num_passes * self.draft_pass + num_tokens * self.draft_token
 
 
 DEVICES = {
-    "gpu, parallel": Device(6e-3, 3e-5, 1.2e-3, 4e-6, True),
-    "gpu, sequential": Device(6e-3, 3e-5, 0.8e-3, 2e-6, False),
-    "npu, parallel": Device(15e-3, 9e-5, 5e-3, 1e-5, True),
-    "cpu, sequential": Device(0.16, 0.026, 8e-3, 1.5e-3, False, is_accelerator=False),
+    "gpu, parallel": Device(6e-3, 3e-5, 1.2e-3, 4e-6, PARALLEL),
+    "gpu, sequential": Device(6e-3, 3e-5, 0.8e-3, 2e-6, SEQUENTIAL),
+    "gpu, copying": Device(6e-3, 3e-5, 0.2e-3, 0, COPYING),
+    "npu, parallel": Device(15e-3, 9e-5, 5e-3, 1e-5, PARALLEL),
+    "cpu, sequential": Device(0.16, 0.026, 8e-3, 1.5e-3, SEQUENTIAL, is_accelerator=False),
+    "cpu, wide vectors": Device(0.13, 0.007, 8e-3, 6e-4, SEQUENTIAL, is_accelerator=False),
+    "cpu, copying": Device(0.13, 0.012, 3e-4, 0, COPYING, is_accelerator=False),
 }
 
 
@@ -61,49 +81,72 @@ class Sequence:
     kind: int
     answer: int
     generated: int = 0
-    # The positions that have been scheduled, and the drafts that await scoring.
+    # The positions that have been scheduled, and the drafts that await verification.
     scheduled: int = 0
     drafts: int = 0
+    # How many of those are right, and the draft itself if it was trimmed.
+    num_right: int = 0
+    trimmed: Draft | None = None
 
 
 class Engine:
-    def __init__(self, name, seed, **setup):
+    def __init__(self, name, seed, jitter=JITTER):
         self.device = device = DEVICES[name]
-        queues = device.is_accelerator
-        setup = Setup(device.widths, queues_work=queues, graph_rows=queues << 20)._replace(**setup)
-        self.planner = Planner(setup, DraftKV([], None))
+        setup = Setup(
+            device.k_values,
+            device.needs,
+            catches_up=device.needs.kv_cache,
+            graph_tokens=device.is_accelerator << 20,
+            trims=not device.is_accelerator,
+        )
+        self.planner, self.trimmer, self.jitter = (
+            Planner(setup, DraftKV([], None)),
+            Trimmer(),
+            jitter,
+        )
         self.rng, self.ids = np.random.default_rng(seed), map(str, itertools.count())
         self.running, self.in_flight, self.queued_drafting = {}, deque(), 0.0
         self.num_draft_steps = 0
         # The longest step that caught up, over the same step without that.
         self.longest_pause = 0.0
 
-    def run(self, load, num_steps, texts=(GOOD,)):
-        """Keeps `load` requests running, which take the texts' acceptance rates in turn.
+    def run(self, concurrency, num_steps, texts=None, answers=None):
+        """Keeps so many requests running, which take the texts in turn.
 
-        Returns its decoding speed over that of each fixed K. The target's time for prompts would
-        only dilute the ratio, so it counts on neither side. The drafter's counts on both, and
-        so does the backlog that the drafter starts with.
+        With `answers`, a length, it runs one batch of those to its end instead.
+
+        Returns its decoding speed over that of each fixed K, untrimmed. The target's time for
+        prompts would only dilute the ratio, so it counts on neither side. The drafter's counts on
+        both, and so does the backlog that the drafter starts with.
         """
-        self.chances = np.cumprod(texts, axis=1)
-        self.tokens = np.pad(self.chances, ((0, 0), (1, 0)), constant_values=1).cumsum(1)
-        self.log, gaps = [], self.planner.draft_kv.gaps
-        staying = list(self.running.values())[:load]
+        texts = texts or [REPEATING if self.device.needs == COPYING else GOOD]
+        self.rates = np.array([it.rates for it in texts])
+        chances = np.pad(self.rates.cumprod(1), ((0, 0), (1, 0)), constant_values=1)
+        self.tokens, self.log, gaps = chances.cumsum(1), [], self.planner.draft_kv.gaps
+        staying = list(self.running.values())[:concurrency]
         self.backlog = sum(it.scheduled - gaps.get(it.id, it.scheduled) for it in staying)
+        to_come = concurrency if answers else np.inf
         for _ in range(num_steps):
-            self._admit(load, len(texts))
-            self._schedule(load - len(self.running))
+            to_come -= self._admit(concurrency, to_come, answers)
+            if not self.running:
+                break
+            self._schedule(min(concurrency - len(self.running), to_come))
             while len(self.in_flight) > self.device.is_accelerator:
                 self._complete(*self.in_flight.popleft())
         return self._against_each_fixed_k()
 
-    def _admit(self, load, num_kinds):
-        while len(self.running) > load:
+    def _admit(self, concurrency, to_come, answer):
+        while len(self.running) > concurrency:
             self.planner.finish(self.running.popitem()[0], None)
-        for _ in range(min(load - len(self.running), PROMPTS_A_STEP)):
-            kinds = np.bincount([it.kind for it in self.running.values()], minlength=num_kinds)
-            new = Sequence(next(self.ids), int(kinds.argmin()), int(self.rng.integers(*ANSWERS)))
-            self.running[new.id] = new
+        count = min(concurrency - len(self.running), PROMPTS_A_STEP, to_come)
+        for _ in range(count):
+            kinds = np.bincount(
+                [it.kind for it in self.running.values()], minlength=len(self.rates)
+            )
+            length = answer or int(self.rng.integers(*ANSWERS))
+            new = Sequence(next(self.ids), int(kinds.argmin()), length)
+            self.running[new.id], self.max_tokens = new, answer or ANSWERS[1]
+        return count
 
     def _schedule(self, num_waiting):
         sequences = list(self.running.values())
@@ -115,77 +158,114 @@ class Engine:
                 it.drafts,
                 PROMPT + it.generated,
                 it.generated,
-                ANSWERS[1],
+                self.max_tokens,
                 False,
                 not it.scheduled,
             )
             for it in sequences
         ]
-        plan = self.planner.plan(Batch(requests, self.device.widths[-1], num_waiting))
+        plan = self.planner.plan(Batch(requests, self.device.k_values[-1], num_waiting))
         self.num_draft_steps += not plan.skips
+        accepted = [min(it.num_right, it.drafts) for it in sequences]
+        drafts, expected = self._draft(sequences, plan)
         for sequence, request in zip(sequences, requests, strict=True):
-            sequence.scheduled += request.num_rows
-            sequence.drafts = plan.lengths[request.id]
-        self.in_flight.append((sequences, requests, plan))
+            sequence.scheduled += request.num_tokens
+            sequence.drafts = drafts.lengths[request.id]
+        self.in_flight.append((sequences, requests, plan, accepted, drafts, expected))
 
-    def _seconds(self, requests, plan):
-        """The target's and the drafter's."""
-        rows = [it.num_rows for it in requests]
-        has_graph = min(rows) == max(rows) and rows[0] - 1 in self.device.widths
-        target = self.device.target(sum(rows), sum(it.length for it in requests), has_graph)
+    def _draft(self, sequences, plan):
+        """Returns the drafts, and the tokens that each is expected to give, with luck left out."""
+        rates, k = self.rates[[it.kind for it in sequences]], plan.num_drafts
+        # A drafter is sure of most tokens and doubts the rest, as a real one is. How sure is each
+        # token's true chance, unless it is useless: then it is sure and wrong.
+        chances = rates
+        if plan.costs:
+            chances = self.rng.beta(rates + 1e-6, 1 - rates + 1e-6)
+        is_right = self.rng.random(chances.shape) < chances
+        for sequence, num_right in zip(sequences, is_right.cumprod(1).sum(1).tolist(), strict=True):
+            if sequence.trimmed:
+                truth = [True] * min(sequence.num_right, sequence.drafts + 1) + [False]
+                self.trimmer.learn(sequence.trimmed, truth[: sequence.drafts + 1])
+            sequence.num_right, sequence.trimmed = num_right, None
+        if plan.costs:
+            sureness = np.where(rates > 0, chances, self.rng.random(rates.shape))
+            drafts = self._trim(sequences, plan, sureness.tolist())
+        else:
+            cost = DraftCost(self.device.needs.num_passes(k), len(sequences) * k)
+            drafts = Drafts(None, plan.lengths, DraftCost() if plan.skips else cost)
+        lengths = np.array([drafts.lengths[it.id] for it in sequences])
+        return drafts, 1 + (chances.cumprod(1) * (np.arange(LONGEST) < lengths[:, None])).sum(1)
+
+    def _trim(self, sequences, plan, sureness):
+        is_model, num_passes = self.device.needs.kv_cache, 0
+        drafts = [Draft(plan.lengths[it.id]) for it in sequences]
+        self.trimmer.begin(plan.costs)
+        while any(it.room for it in drafts):
+            for draft, own in zip(drafts, sureness, strict=True):
+                if draft.room:
+                    place, is_first = bin_of(own[num_passes], False), not num_passes
+                    self.trimmer.extend(draft, True, place, at_any_cost=is_model and is_first)
+            num_passes += 1
+            if is_model:
+                self.trimmer.end_those_not_worth_a_pass(drafts)
+        for sequence, draft in zip(sequences, drafts, strict=True):
+            sequence.trimmed = draft
+        lengths = {it.id: it.trimmed.length for it in sequences}
+        cost = DraftCost(num_passes if is_model else 1, sum(len(it.made) for it in drafts))
+        return Drafts(None, lengths, cost)
+
+    def _target_seconds(self, requests):
+        each = [it.num_tokens for it in requests]
+        has_graph = min(each) == max(each) and each[0] - 1 in self.device.k_values
+        return self.device.target(sum(each), sum(it.length for it in requests), has_graph)
+
+    def _drafter_seconds(self, requests, plan, cost):
+        """For its drafts, and for catching up."""
         if plan.skips:
-            return target, 0.0
-        num_rows = sum(1 if it.id in plan.skipped_prompts else it.num_rows for it in requests)
-        drafter = self.device.drafter(len(requests), num_rows, plan.num_drafts)
-        if plan.catch_up:
-            ends = {it.id: it.begin for it in requests} | plan.catch_up_ends
-            behind = sum(ends[name] - start for name, start in plan.catch_up.items())
-            drafter += self.device.drafter(len(requests), behind, 0)
-        return target, drafter
+            return 0.0, 0.0
+        taken = sum(1 if it.id in plan.skipped_prompts else it.num_tokens for it in requests)
+        ends = {it.id: it.begin for it in requests} | plan.catch_up_ends
+        behind = sum(ends[name] - start for name, start in plan.catch_up.items())
+        drafting = self.device.drafter(cost.num_passes, taken + cost.num_drafts)
+        return drafting, self.device.drafter(bool(plan.catch_up), behind)
 
-    def _complete(self, sequences, requests, plan):
-        target, drafter = self._seconds(requests, plan)
-        kinds, scored = [it.kind for it in sequences], [it.num_scored for it in requests]
-        decoding = [index for index, it in enumerate(requests) if not it.is_new]
-        if plan.catch_up:
-            ordinary = sum(self._seconds(requests, plan._replace(catch_up={})))
-            self.longest_pause = max(self.longest_pause, (target + drafter) / ordinary)
-        counted = target
-        if len(decoding) < len(requests):
-            counted = self._seconds([requests[it] for it in decoding], plan)[0] if decoding else 0
-        tokens = self.tokens[kinds, scored][decoding].sum()
-        each_k = self.tokens[kinds][decoding].sum(0)
-        sizes = (
-            len(decoding),
-            len(requests) - len(decoding),
-            sum(requests[it].length for it in decoding),
-        )
+    def _complete(self, sequences, requests, plan, accepted, drafts, expected):
+        target = self._target_seconds(requests)
+        drafting, catching_up = self._drafter_seconds(requests, plan, drafts.cost)
+        drafter = drafting + catching_up
+        self.longest_pause = max(self.longest_pause, 1 + catching_up / (target + drafting))
+        decoding = [it for it in requests if not it.is_new]
+        counted = self._target_seconds(decoding) if decoding else 0
+        is_old = np.array([not it.is_new for it in requests])
+        tokens = sum(self.expected[it.id] for it in decoding)
+        self.expected = dict(zip((it.id for it in requests), expected.tolist(), strict=True))
+        each_k = self.tokens[[it.kind for it in sequences]][is_old].sum(0)
+        sizes = len(decoding), len(requests) - len(decoding), sum(it.length for it in decoding)
         self.log.append((counted + drafter, tokens, *sizes, *each_k))
+        self.longest_draft = max(drafts.lengths.values())
 
         if self.device.is_accelerator:
             drafter, self.queued_drafting = self.queued_drafting, drafter
-        seconds = (target + drafter) * self.rng.normal(1, NOISE)
+        seconds = (target + drafter) * (1 + self.jitter * self.rng.uniform(-1, 1))
         seconds *= 10 if self.rng.random() < STALLS else 1
-        luck = self.rng.random((len(requests), 1))
-        accepted = np.minimum((luck < self.chances[kinds]).sum(1), scored).tolist()
-        verdicts = {it.id: (it.num_scored, n) for it, n in zip(requests, accepted, strict=True)}
+        pairs = list(zip(requests, accepted, strict=True))
+        verdicts = {it.id: (it.num_verified, n) for it, n in pairs if it.num_verified}
         self.planner.observe(
-            StepRecord(plan, seconds, {name: it for name, it in verdicts.items() if it[0]})
+            StepRecord(plan, seconds, verdicts, drafts, self.device.is_accelerator)
         )
-        for sequence, num_scored, num_accepted in zip(sequences, scored, accepted, strict=True):
-            sequence.scheduled -= num_scored - num_accepted
+        for sequence, (request, num_accepted) in zip(sequences, pairs, strict=True):
+            sequence.scheduled -= request.num_verified - num_accepted
             sequence.generated += 1 + num_accepted
             if sequence.generated >= sequence.answer and self.running.pop(sequence.id, None):
                 self.planner.finish(sequence.id, sequence.generated)
 
     def _against_each_fixed_k(self):
         seconds, tokens, num_reqs, num_prompts, length, *each_k = np.transpose(self.log)
-        ratios = {}
-        for k in self.device.widths:
-            rows = num_reqs * (1 + k)
-            step = self.device.target(rows, length) + bool(k) * self.device.drafter(
-                num_reqs, rows, k
-            )
-            prefill = bool(k) * (num_prompts.sum() * PROMPT + self.backlog) * self.device.draft_row
+        device, ratios = self.device, {}
+        for k in device.k_values:
+            size = num_reqs * (1 + k)
+            drafting = device.drafter(device.needs.num_passes(k), size + num_reqs * k)
+            step = device.target(size, length) + bool(k) * drafting
+            prefill = bool(k) * (num_prompts.sum() * PROMPT + self.backlog) * device.draft_token
             ratios[k] = ((tokens / np.maximum(each_k[k], 1) * step).sum() + prefill) / seconds.sum()
         return ratios

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from tests.planning.simulator import DEVICES, USELESS, Engine
-from vllm_volley.spec_decode.planning.choice import Choice
-from vllm_volley.spec_decode.planning.costs import DraftWork
-from vllm_volley.spec_decode.planning.draft_kv import DraftKV
-from vllm_volley.spec_decode.planning.planner import Planner
-from vllm_volley.spec_decode.planning.values import (
+from vllm_volley.spec_decode.scheduling.planning.choice import Choice
+from vllm_volley.spec_decode.scheduling.planning.costs import DraftWork
+from vllm_volley.spec_decode.scheduling.planning.draft_kv import DraftKV
+from vllm_volley.spec_decode.scheduling.planning.planner import Planner
+from vllm_volley.spec_decode.scheduling.planning.values import (
     Batch,
     DraftingDone,
     Prices,

@@ -12,7 +12,7 @@ from tools import contract
 from tools.contract import __main__ as command
 from tools.contract import report
 from tools.contract.uses import Scan
-from vllm_volley.backends.host_kernels.twin import TWINS
+from vllm_volley.backends.base.host_kernels.twin import TWINS
 from vllm_volley.patch import ledger, triton_placeholder
 from vllm_volley.releases import KNOWN, release_of
 
@@ -25,7 +25,7 @@ CHANGES_TO_VLLM = {
         BATCH,
         r"(def _expand_idx_mapping_kernel\(\s+)(\w+)(,\s+)(\w+)",
         r"\1\4\3\2",
-        [r"changed .*:_expand_idx_mapping_kernel \(backends/host_kernels.*now: replaces \(expand"],
+        [r"changed .*:_expand_idx_mapping_kernel \(.*/host_kernels.*now: replaces \(expand"],
     ),
     "a kernel's body changes": (
         BATCH,
@@ -62,7 +62,7 @@ CHANGES_TO_VLLM = {
         "_ranks_kernel",
         "_rank_kernel",
         [
-            r"gone .*:_ranks_kernel \(backends/host_kernels/logprobs.py",
+            r"gone .*:_ranks_kernel \(backends/base/host_kernels/logprobs.py",
             r"rewritten .*:compute_topk_scores \(patch/tied_logprobs.py",  # It launches that.
         ],
     ),

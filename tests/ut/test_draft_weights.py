@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import heads
-from vllm_volley.spec_decode import formats, weights
-from vllm_volley.spec_decode.formats.p_eagle_model import _take_mask
+from vllm_volley.spec_decode.config import formats
+from vllm_volley.spec_decode.worker import weights
+from vllm_volley.spec_decode.worker.models.p_eagle import _take_mask
 
 DRAFTERS = {
     "llama": {"num_hidden_layers": 1},

@@ -10,7 +10,7 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum as Kind
 from vllm.v1.attention.backends.short_conv_attn import ShortConvAttentionBackend
 
-from vllm_volley.spec_decode.drafters import states
+from vllm_volley.spec_decode.worker.passes import states
 
 
 def metadata_of(config, backend, kind, rows, lengths):
@@ -24,7 +24,7 @@ def metadata_of(config, backend, kind, rows, lengths):
     speculator = mock.Mock(vllm_config=config, input_buffers=buffers, device=torch.device("cpu"))
     speculator.max_model_len, speculator.max_num_reqs = 256, 4
     with mock.patch.object(states, "get_layers_from_vllm_config", return_value={"layer": layer}):
-        pool = states.States(speculator)
+        pool = states.States(speculator, 1 << 30)
     pool.bind()
     pool.claim(np.arange(4), range(4))
     slots = pool.slots_of(np.array([2, 0, 3]), np.array([False, True, False]))

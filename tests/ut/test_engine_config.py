@@ -1,17 +1,22 @@
 """What the user's arguments become, and which are refused, before any engine starts."""
 
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from vllm import EngineArgs
 from vllm.config import CUDAGraphMode, KVTransferConfig, SpeculativeConfig
 
-from tests import heads
+from tests import families, heads, wrapped_heads
 from tests.models import DEEPSEEK, GLM, SMOLLM, TINY, TINY_VOCAB, add_tokenizer, make_tiny
+from vllm_volley.backends.base.limits import Limits
 from vllm_volley.backends.engine import TRAITS
-from vllm_volley.backends.limits import Limits
-from vllm_volley.spec_decode import in_use, options, startup, traits
-from vllm_volley.spec_decode.spec import DraftSpec, is_adaptive, widths
+from vllm_volley.spec_decode import traits
+from vllm_volley.spec_decode.config import spec as draft_spec
+from vllm_volley.spec_decode.config.spec import in_use, is_adaptive, k_values
+from vllm_volley.spec_decode.worker import startup
 
 TP2 = {"tensor_parallel_size": 2}
 NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -48,7 +53,7 @@ def test_a_drafter_needs_no_other_setting(configure):
     spec = configure(drafter={}).speculative_config
     assert spec.num_speculative_tokens == 15
     assert spec.max_num_new_slots_for_drafting == 1
-    assert options.Options.of(spec).model_dump() == {
+    assert draft_spec.of(spec).options.model_dump() == {
         "acceptance": "exact",
         "adaptive": True,
         "draft_weights": "int8",
@@ -56,7 +61,7 @@ def test_a_drafter_needs_no_other_setting(configure):
         "posterior_alpha": 0.3,
         "copy_repeats": True,
         "target_features": True,
-        "single_tenant": False,
+        "single_tenant": None,
     }
 
 
@@ -78,7 +83,7 @@ def test_a_switch_may_be_written_as_a_shell_leaves_it(given, meant, configure):
 def test_each_length_that_may_be_chosen_has_graphs(spec, graphs, lengths, configure):
     config = configure(drafter={}, **spec)
     config.compilation_config.cudagraph_mode = CUDAGraphMode[graphs]
-    assert widths(config) == lengths
+    assert k_values(config) == lengths
     rows = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
     assert list(rows) == [1 + k for k in lengths]
 
@@ -142,23 +147,6 @@ def test_every_spelling_reaches_volley_with_its_options_and_room_for_its_masks(
 
 
 @pytest.mark.parametrize(
-    ("drafter", "method"), [({}, "draft_model"), ({}, None), (mlp(), None), (None, "ngram")]
-)
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("rejection_sampler", {"acceptance": "rejection"}),
-        ("typical_acceptance_sampler", {"acceptance": "typical", "posterior_alpha": 0.2}),
-    ],
-)
-def test_the_older_acceptance_method_chooses_the_rule(drafter, method, name, expected, configure):
-    older = {"acceptance_method": name, "posterior_alpha": 0.2, "posterior_threshold": None}
-    spec = configure((), drafter, method=method, **older).speculative_config
-    assert spec.custom_method.startswith("volley")
-    assert spec.speculator_options == expected
-
-
-@pytest.mark.parametrize(
     ("drafter", "spec", "limit"),
     [
         ({"max_position_embeddings": 50}, {}, 50),
@@ -181,15 +169,44 @@ def test_a_short_drafter_limits_only_its_own_context(drafter, spec, limit, confi
         ({"num_key_value_heads": 1}, {}, 2, None),
         (NINE_HEADS, {}, 1, "9 attention heads"),
         ({"num_key_value_heads": 3}, {}, 1, "3 KV heads"),
-        ({"intermediate_size": 135}, {}, 1, "an MLP width of 135"),
+        ({"intermediate_size": 135}, {}, 1, "an MLP size of 135"),
         (mlp(), {}, 1, None),
     ],
 )
 def test_a_drafter_that_cannot_be_split_is_whole_on_each_rank(drafter, spec, size, said, configure):
-    with mock.patch("vllm_volley.spec_decode.ranks.logger") as logger:
+    with mock.patch("vllm_volley.spec_decode.config.ranks.logger") as logger:
         config = configure(TP2, drafter, **spec)
     assert config.speculative_config.draft_parallel_config.tensor_parallel_size == size
     assert said in str(logger.info.call_args) if said else not logger.info.called
+
+
+@pytest.mark.parametrize(("size", "trims", "k"), [(None, False, 5), (1, True, 15)])
+def test_only_a_drafter_that_trims_gets_the_long_default_k(size, trims, k, configure):
+    spec = configure(TP2, {}, draft_tensor_parallel_size=size).speculative_config
+    assert (draft_spec.of(spec).trims, spec.num_speculative_tokens) == (trims, k)
+
+
+def test_pard_2_on_a_hybrid_runs_only_without_the_targets_features(configure):
+    drafter = families.LFM2 | {"model_type": "lfm2", "spd_type": "pard2", "pard_token": 0}
+    with pytest.raises(ValueError, match=r'recurrent layers.*"target_features": false'):
+        configure(drafter=drafter)
+    options = {"target_features": False}
+    config = configure(drafter=drafter, speculator_options=options, num_speculative_tokens=5)
+    assert draft_spec.of(config.speculative_config).needs.recurrent
+    assert config.speculative_config.max_num_new_slots_for_drafting == 5
+
+
+@pytest.mark.parametrize("is_pickle", [False, True])
+def test_eagle_is_told_from_a_one_layer_model_by_its_weights(
+    is_pickle, configure, tmp_path
+):
+    folder = Path(wrapped_heads.Eagle().save(tmp_path / "0123abcd"))
+    if is_pickle:  # As its authors publish it.
+        torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+    model = make_tiny(tmp_path / "not-an-eagle", num_hidden_layers=1)
+    found = [configure(method="volley", model=str(it)).speculative_config for it in (folder, model)]
+    assert [draft_spec.of(it).name for it in found] == ["EAGLE", "sequential"]
 
 
 def test_only_a_dense_drafter_may_serve_data_parallel_experts(configure, tmp_path):
@@ -247,14 +264,12 @@ def test_tokenizers_may_differ_only_in_their_special_tokens(configure, tmp_path)
 
 
 def test_another_platform_gets_only_what_vllm_can_do(monkeypatch, configure):
-    spec = configure(drafter={}).speculative_config
     monkeypatch.setattr(traits, "of_platform", traits.DeviceTraits)
-    chosen = options.Options.of(spec)
+    chosen = draft_spec.of(configure(drafter={}).speculative_config).options
     assert (chosen.acceptance, chosen.adaptive) == ("rejection", False)
     assert chosen.draft_weights == "original"
-    spec.speculator_options = {"draft_weights": "int8"}
     with pytest.raises(ValueError, match="cannot be 'int8' on this backend"):
-        options.Options.of(spec)
+        configure(drafter={}, speculator_options={"draft_weights": "int8"})
 
 
 def llama_named(*architectures, **config):
@@ -295,8 +310,8 @@ def test_a_head_runs_through_volley_by_either_name(drafter, method, name, num_dr
         config = configure(drafter=drafter, **spelling)
         spec = config.speculative_config
         assert (spec.method, spec.num_speculative_tokens) == (method, num_drafts)
-        assert DraftSpec.of(spec).name == name
-        assert DraftSpec.of(spec).options.acceptance == "exact"
+        assert draft_spec.of(spec).name == name
+        assert draft_spec.of(spec).options.acceptance == "exact"
         assert is_adaptive(config)
 
 
@@ -304,7 +319,7 @@ def test_a_heads_config_that_asks_for_vllms_own_rule_gets_it(configure):
     spec = {"method": "eagle3", "num_speculative_tokens": 2, "draft_sample_method": "probabilistic"}
     with mock.patch.object(Limits, "of_speculation", return_value=()):  # As on CUDA.
         config = configure(drafter=eagle3(), **spec)
-    assert options.Options.of(config.speculative_config).acceptance == "rejection"
+    assert draft_spec.of(config.speculative_config).options.acceptance == "rejection"
 
 
 def test_on_cuda_vllms_name_for_a_head_stays_vllms_unless_it_has_options(configure, monkeypatch):
@@ -318,7 +333,7 @@ def test_on_cuda_vllms_name_for_a_head_stays_vllms_unless_it_has_options(configu
 def test_an_mtp_head_is_mentioned_but_drafts_only_when_asked_for(configure, tmp_path):
     engine = {"model": make_tiny(tmp_path / "target", **GLM, num_nextn_predict_layers=1)}
     config = configure(engine, method="volley")
-    assert DraftSpec.of(config.speculative_config).name == "n-gram"
+    assert draft_spec.of(config.speculative_config).name == "n-gram"
     with mock.patch.object(startup.logger, "info") as log:
         startup.announce(config, "CPU", "any kernels")
     assert 'set "model" to "mtp"' in log.call_args_list[0].args[0]
@@ -326,7 +341,7 @@ def test_an_mtp_head_is_mentioned_but_drafts_only_when_asked_for(configure, tmp_
         {"method": "volley", "model": "mtp"},
         {"method": "mtp", "num_speculative_tokens": 1},
     ):
-        assert DraftSpec.of(configure(engine, **spec).speculative_config).name == "MTP"
+        assert draft_spec.of(configure(engine, **spec).speculative_config).name == "MTP"
 
 
 def test_a_drafter_with_no_tokenizer_may_differ_by_padding(configure, tmp_path):
@@ -398,19 +413,14 @@ def test_the_targets_overrides_leave_a_drafters_rotary_settings_right(configure)
             {"method": "ngram", "num_speculative_tokens": 3, "rejection_sample_method": "block"},
             "rejection_sample_method='block'",
         ),
-        ({"drafter": {}, "acceptance_method": "typical"}, "one of: rejection_sampler, typical_"),
+        ({"drafter": {}, "acceptance_method": "rejection_sampler"}, "acceptance_method"),
         (
             {"method": "ngram_gpu", "num_speculative_tokens": 3, **typical()},
             "leaves ngram_gpu to vLLM",
         ),
-        (
-            {"drafter": {}, "acceptance_method": "rejection_sampler", **typical()},
-            "Remove one of them",
-        ),
         ({"drafter": {}, **typical(posterior_alpha=-1)}, "be -1. .*greater than or equal to 0"),
         ({"drafter": {}, **typical(posterior_threshold="0.1")}, "be '0.1'. .*valid number"),
         ({"drafter": {}, **typical(acceptance="exact", posterior_alpha=1)}, "belongs to typical"),
-        ({"drafter": {}, "engine": {"scheduler_cls": "a.B"}}, "Drop --scheduler-cls"),
         ({"drafter": {}, "engine": {"pipeline_parallel_size": 2}}, "Use --tensor-parallel-size"),
         (
             {"drafter": NINE_HEADS, "draft_tensor_parallel_size": 2, "engine": TP2},

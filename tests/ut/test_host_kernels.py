@@ -13,7 +13,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import logprob
 
 from tests.ut import host_kernel_cases as cases
-from vllm_volley.backends.host_kernels.twin import TWINS, Twin, register
+from vllm_volley.backends.base.host_kernels.twin import TWINS, Twin, register
 
 
 @pytest.fixture(scope="module")

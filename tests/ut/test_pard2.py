@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import heads
-from vllm_volley.spec_decode.spec import DraftSpec
+from vllm_volley.spec_decode.config import spec as draft_spec
 
 CONFIG = heads.Pard2().config
 
@@ -34,13 +34,13 @@ def test_one_made_for_another_target_is_refused_unless_it_runs_without_features(
         configure(drafter=CONFIG | changes)
     options = {"target_features": False}
     spec = configure(drafter=CONFIG | changes, speculator_options=options).speculative_config
-    assert DraftSpec.of(spec).needs.catches_up
+    assert draft_spec.of(spec).needs.catches_up
     assert not spec.uses_aux_hidden_states
 
 
 def test_a_missing_or_misshapen_projection_is_named(configure):
     spec = configure(drafter=CONFIG).speculative_config
-    checkpoint, draft = DraftSpec.of(spec).format, spec.draft_model_config
+    checkpoint, draft = draft_spec.of(spec).format, spec.draft_model_config
     with pytest.raises(ValueError, match=r"lacks warp_model\.bin"):
         checkpoint.projection(draft)
     torch.save({"target_proj.weight": torch.zeros(72, 216)}, Path(draft.model, "warp_model.bin"))

@@ -13,7 +13,7 @@ from vllm.plugins import load_general_plugins
 from vllm.utils import torch_utils
 
 from vllm_volley.backends.cpu import sharing
-from vllm_volley.spec_decode import acceptance
+from vllm_volley.spec_decode.worker import acceptance
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 import random
+from types import SimpleNamespace
 
-import numpy as np
+import pytest
 import torch
 
 from tests.e2e import oracle
-from vllm_volley.spec_decode.drafters import repeats
-from vllm_volley.spec_decode.drafters.confidence import Confidence
+from vllm_volley.spec_decode.values import DraftPlan
+from vllm_volley.spec_decode.worker.sources import matching, repeats
 
 
 def test_drafts_continue_the_longest_and_then_latest_match():
@@ -13,32 +14,31 @@ def test_drafts_continue_the_longest_and_then_latest_match():
     for count in (1, 3, 7):
         texts = [rng.choices(range(3), k=rng.randint(1, 40)) for _ in range(200)]
         padded = torch.tensor([[-1] * (40 - len(it)) + it for it in texts])
-        copied, lengths = repeats.continuation(padded, count)
+        copied, lengths = matching.continuation(padded, count)
         found = [row if n >= 3 else None for row, n in zip(copied.tolist(), lengths, strict=True)]
         assert found == [oracle.repeat(text, count, shortest=3) for text in texts]
         assert 20 < found.count(None) < 180
 
 
-def test_a_guess_follows_the_latest_match_of_the_length_that_it_reports():
-    rng, seen = random.Random(0), set()
-    for _ in range(500):
-        text = rng.choices([1, 70000], k=rng.randint(1, 60))
-        following, length = repeats.latest_on_host(np.array(text, np.int32))
-        seen.add(length)
-        ends = [
-            at
-            for at in range(1, len(text))
-            if text[:at][-max(length, 1) :] == text[-max(length, 1) :]
-        ]
-        assert following.tolist() == (text[ends[-1] :] if ends else [])
-    assert seen >= {0, 1, 2, 3, 5, 8}
+def test_tokens_match_by_their_ids_and_not_by_their_bytes():
+    """The bytes of a 1 also occur across the edge from 256 to 0."""
+    match = matching.continuation(torch.tensor([[1, 8, 9, 256, 0, 1]], dtype=torch.int32), 3)
+    assert (match.tokens.tolist(), match.length.tolist()) == ([[8, 9, 256]], [[1]])
 
 
-def test_a_drafter_that_is_sure_and_wrong_is_soon_not_believed():
-    confidence, sure = Confidence(), Confidence.bin_of(1.0, False)
-    assert confidence.chances[sure] > 0.9
-    for turn in range(100):
-        confidence.observe(sure, turn % 4 == 0)
-    assert 0.25 < confidence.chances[sure] < 0.35 > confidence.usual
-    assert confidence.chances[Confidence.bin_of(1.0, True)] > 0.9
-    assert Confidence.bin_of(float("nan"), False) == 0
+@pytest.mark.parametrize("at_once", [1, repeats.TOKENS_AT_ONCE])
+def test_a_repeat_is_found_anywhere_in_a_long_text_if_it_is_long_enough(at_once, monkeypatch):
+    monkeypatch.setattr(repeats, "TOKENS_AT_ONCE", at_once)
+    size = 3 * matching.WINDOW
+    texts = torch.arange(size).repeat(3, 1)
+    texts[0, -2:], texts[2, 99] = torch.tensor([5, 6]), 5
+    lengths = torch.tensor([size, 0, 100])
+    requests = SimpleNamespace(
+        all_token_ids=SimpleNamespace(gpu=texts), total_len=SimpleNamespace(gpu=lengths)
+    )
+    indices = torch.tensor([2, 0])
+    batch = SimpleNamespace(
+        num_reqs=2, idx_mapping=indices, seq_lens_cpu_upper_bound=lengths[indices] - 1
+    )
+    match = repeats.Repeats(requests, 2, 4).expect(SimpleNamespace(batch=batch), DraftPlan(2))
+    assert match.tokens.tolist() == [[-1, -1], [7, 8]]

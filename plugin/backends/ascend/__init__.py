@@ -7,6 +7,6 @@
 def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
 
-    from ..quantization.config import Quantization
+    from ..base.quantization.config import Quantization
 
     register_quantization_config("ascend")(Quantization)

@@ -17,8 +17,8 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ..attention import PagedAttention
-from ..latent import AllDecodes
+from ..base.attention import PagedAttention
+from ..base.latent import AllDecodes
 from . import graphs
 from .limits import BLOCK_SIZE, limits
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from ..limits import Limit
+from ..base.limits import Limit
 
 # torch_npu refuses to have both.
 ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF"

@@ -7,7 +7,7 @@ import torch_npu
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
-from ..experts import Experts
+from ..base.experts import Experts
 from .limits import limits
 
 # Values of `expert_tokens_num_type` and `group_list_type`, of `split_item` and of `group_type`.

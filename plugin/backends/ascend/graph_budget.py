@@ -18,13 +18,13 @@ STREAMS, STREAMS_A_GROUP = 1800, 40
 
 def planned(config: VllmConfig) -> int:
     """The graphs of the target and the drafter together. With one of vLLM's heads it is a bound."""
-    from ...spec_decode import graph_sizes, heads, in_use
+    from ...spec_decode.config import graph_sizes, heads, spec
 
     of_target = len(graph_sizes.of_target(config))
     if heads.is_adopted(config.speculative_config):
         # It has a graph for each of the target's, and one of a single row for each size.
         return 2 * of_target + len(config.get_draft_decode_cudagraph_request_sizes())
-    sizes = graph_sizes.of_drafter(config, joins_passes=False) if in_use(config) else {}
+    sizes = graph_sizes.of_drafter(config, joins_passes=False) if spec.in_use(config) else {}
     return of_target + sum(map(len, sizes.values()))
 
 

@@ -20,8 +20,8 @@ from vllm.v1.worker.gpu.sample import gumbel, logit_bias, logprob, min_p
 from vllm.v1.worker.gpu.sample.gumbel import _DRAFT_NOISE_SALT, _log1p_neg_stable, murmur3_uniform32
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
 
-from ..host_kernels import TWINS
-from ..host_kernels.twin import Twin, register
+from ..base.host_kernels import TWINS
+from ..base.host_kernels.twin import Twin, register
 from .states import zero_kv_blocks
 
 RUNNER = "vllm.v1.worker.gpu"

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm.utils.math_utils import next_power_of_2
 
-from ..latent import LatentAttention
+from ..base.latent import LatentAttention
 from .attention import AscendAttentionBackend, Batch, BatchBuilder, to_slots, write
 from .limits import BLOCK_SIZE, LATENT_SIZES, limits
 

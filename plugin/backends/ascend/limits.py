@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...families import DELTA_NETS
-from ..limits import ANOTHER_MODEL, Limit, Limits, about, flags
+from ..base.limits import ANOTHER_MODEL, Limit, Limits, about, flags
 from . import environment, graph_budget
 
 if TYPE_CHECKING:

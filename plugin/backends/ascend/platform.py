@@ -9,7 +9,7 @@ from torch_npu import npu
 
 from ... import backends
 from ...runtime import logger, start_worker
-from ..platform import BasePlatform
+from ..base.platform import BasePlatform
 from . import environment, graph_budget
 from .limits import BLOCK_SIZE, DTYPES, limits
 
@@ -32,7 +32,7 @@ class AscendPlatform(BasePlatform):
     attention = f"{__package__}.attention.AscendAttentionBackend"
     latent_attention = f"{__package__}.latent.AscendLatentBackend"
     products = f"{__package__}.products"
-    communicator = f"{backends.__name__}.communicator.Communicator"
+    communicator = f"{backends.__name__}.base.communicator.Communicator"
     state_dtype = "bfloat16"  # The operators take no other on A2 and A3.
     graph_mode = "FULL_DECODE_ONLY"
 
@@ -82,7 +82,7 @@ class AscendPlatform(BasePlatform):
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        from ...spec_decode.graph_sizes import request_counts
+        from ...spec_decode.config.graph_sizes import request_counts
 
         return request_counts(max_requests)
 

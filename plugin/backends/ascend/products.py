@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_npu import npu
 
 from ...ops.weight_formats import INT4, Quantized, joined
-from ..quantization.products import Product
+from ..base.quantization.products import Product
 from .experts import grouped_product
 from .limits import MAX_QUANTIZED_SIZE, SPLIT, limits
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 
 from ...ops.recurrent import UNIT_EPSILON
-from ..recurrent import Convolution, DeltaNet, Recurrent
+from ..base.recurrent import Convolution, DeltaNet, Recurrent
 from .limits import limits
 from .state_plans import Group, Plan, PlanBuilder
 from .states import fetch, store

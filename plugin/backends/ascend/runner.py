@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 
-from ..runner import ModelRunner
+from ...spec_decode.worker.runner import ModelRunner
 
 
 class Rejections(NamedTuple):

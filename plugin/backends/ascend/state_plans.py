@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from ..recurrent import StateBuilder
+from ..base.recurrent import StateBuilder
 
 
 class Group(NamedTuple):

@@ -12,9 +12,9 @@ from vllm.v1.worker.utils import request_memory
 
 from ...ops import ascend
 from ...runtime import logger
-from ...spec_decode.startup import announce
-from ..saving import SavingWorker
-from ..worker import BaseWorker
+from ...spec_decode.worker.startup import announce
+from ..base.saving import SavingWorker
+from ..base.worker import BaseWorker
 from . import environment, layers
 from .limits import limits
 from .runner import ExactLengthsRunner

@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from ...ops.cpu import twins
 from ...ops.cpu.arguments import BLOCK_MULTIPLE
 from ...ops.cpu.decoder import PagedBatch
-from ..attention import PagedAttention
+from ..base.attention import PagedAttention
 from .limits import limits
 
 

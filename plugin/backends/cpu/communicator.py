@@ -9,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..communicator import Communicator
+from ..base.communicator import Communicator
 
 
 class CpuCommunicator(Communicator):

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from ... import ops
-from ..experts import Experts
+from ..base.experts import Experts
 from .parameters import PackedParameter
 from .products import Stack
 

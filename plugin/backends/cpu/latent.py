@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import ops
 from ...ops.cpu.decoder import PagedBatch
-from ..latent import AllDecodes, LatentAttention
+from ..base.latent import AllDecodes, LatentAttention
 from .attention import BatchBuilder, CpuAttentionBackend
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ...ops.cpu.arguments import BLOCK_MULTIPLE
-from ..limits import Limit, Limits, flags
+from ..base.limits import Limit, Limits, flags
 
 if TYPE_CHECKING:
     from vllm import EngineArgs

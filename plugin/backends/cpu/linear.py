@@ -18,8 +18,8 @@ from ...ops.cpu.memory import allocate_together, release_freed_memory
 from ...ops.cpu.packing import pack, quantize
 from ...ops.weight_formats import Rounding
 from ...runtime import logger, with_progress
-from ..quantization.config import Quantization
-from ..quantization.products import QuantizedLinear
+from ..base.quantization.config import Quantization
+from ..base.quantization.products import QuantizedLinear
 from . import products
 from .parameters import PackedParameter, packed_parameters
 from .products import Product, Stack

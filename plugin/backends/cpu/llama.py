@@ -10,7 +10,7 @@ from vllm.model_executor.models import llama
 
 from ...ops.cpu.decoder import Decoder, Layer, Projection
 from ...runtime import logger
-from ..quantization.products import QuantizedLinear
+from ..base.quantization.products import QuantizedLinear
 from .parameters import derived
 
 

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from ... import runtime
-from ..platform import BasePlatform
+from ..base.platform import BasePlatform
 from . import memory, sharing
 from .limits import limits
 
@@ -22,7 +22,9 @@ class CpuPlatform(BasePlatform):
     dist_backend = "gloo"
 
     speculator_traits = BasePlatform.speculator_traits._replace(
-        draft_weights=("int8", "original"), is_synchronous=True
+        draft_weights=("int8", "original"),
+        is_synchronous=True,
+        total_memory=lambda: memory.measure().total,
     )
     limits = limits
     worker = f"{__package__}.worker.CpuWorker"
@@ -45,7 +47,7 @@ class CpuPlatform(BasePlatform):
         # vLLM's runner is imported, and this is the first hook that runs only in workers.
         import vllm.v1.worker.cpu.shm  # noqa: F401
 
-        from .. import host_kernels
+        from ..base import host_kernels
 
         host_kernels.install()
         runtime.start_worker()

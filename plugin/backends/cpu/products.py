@@ -12,7 +12,7 @@ from ...ops.cpu.memory import allocate_together
 from ...ops.cpu.packing import pack, pack_quantized, quantize
 from ...ops.linear import Packed
 from ...ops.weight_formats import Quantized
-from ..quantization.products import QuantizedLinear
+from ..base.quantization.products import QuantizedLinear
 
 __all__ = ["Product", "Stack", "linear", "plain", "quantize", "stack"]
 

@@ -5,7 +5,7 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 
 from ...ops.cpu import twins
 from ...ops.recurrent import StateBatch
-from ..recurrent import Convolution, DeltaNet, Recurrent, StateBuilder
+from ..base.recurrent import Convolution, DeltaNet, Recurrent, StateBuilder
 from .limits import limits
 from .parameters import derived
 

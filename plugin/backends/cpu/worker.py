@@ -11,11 +11,10 @@ from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 from ...ops import cpu
 from ...ops.weight_formats import TO_INT8
 from ...runtime import logger
-from ...spec_decode import in_use
-from ...spec_decode.options import Options
-from ...spec_decode.startup import announce
-from ..saving import SavingWorker
-from ..worker import BaseWorker
+from ...spec_decode.config import spec
+from ...spec_decode.worker.startup import announce
+from ..base.saving import SavingWorker
+from ..base.worker import BaseWorker
 from . import layers, memory, neighbours, sharing
 from .limits import limits
 from .linear import pack_model, quantize_tied_heads_again
@@ -40,9 +39,9 @@ class CpuWorker(BaseWorker, SavingWorker):
             neighbours.watch()
         pack_model(self.get_model(), self.model_config)
         if (drafter := self.get_draft_model()) is not None:
-            spec = self.speculative_config
-            name = Options.of(spec).draft_weights if in_use(self.vllm_config) else "original"
-            pack_model(drafter, spec.draft_model_config, TO_INT8 if name == "int8" else None)
+            found = spec.find(self.speculative_config)
+            scheme = TO_INT8 if found and found.options.draft_weights == "int8" else None
+            pack_model(drafter, self.speculative_config.draft_model_config, scheme)
         kernels = f"{cpu.library.chosen()} kernels on {torch.get_num_threads()} threads"
         announce(self.vllm_config, "CPU", kernels)
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.platforms import cuda
 
-from ... import spec_decode
 from .. import engine
 
 if TYPE_CHECKING:
@@ -27,6 +26,13 @@ GRIDS = (
 )
 
 
+def _in_use(config: VllmConfig) -> bool:
+    # Imported late, here and below: it needs vLLM's platform, whose import brings in this file.
+    from ...spec_decode.config import spec
+
+    return spec.in_use(config)
+
+
 def _keep_the_drafter_asleep(config: VllmConfig) -> None:
     """Sleep level 2 discards weights for a reload, which brings back only the target's."""
     target = config.model_config
@@ -41,13 +47,13 @@ class CudaPlatform(cuda.CudaPlatform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         super().apply_config_platform_defaults(vllm_config)
-        if spec_decode.in_use(vllm_config):
+        if _in_use(vllm_config):
             engine.make_room_for_drafts(vllm_config)
             cls()._keep_the_piecewise_grid(vllm_config)
 
     def _keep_the_piecewise_grid(self, config: VllmConfig) -> None:
         """An adaptive K has separate limits, with which vLLM would pad mixed steps further."""
-        from ...spec_decode import spec
+        from ...spec_decode.config import spec
 
         compilation, plain = (
             config.compilation_config,
@@ -63,7 +69,7 @@ class CudaPlatform(cuda.CudaPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
-        if spec_decode.in_use(vllm_config):
+        if _in_use(vllm_config):
             parallel = vllm_config.parallel_config
             if parallel.worker_cls not in ("auto", WORKER):
                 raise ValueError(
@@ -77,8 +83,7 @@ class CudaPlatform(cuda.CudaPlatform):
 
     def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
         """vLLM would pool the sizes of every K, and capture each K at all of them."""
-        # Imported late: they need vLLM's platform, whose own import brings in this file.
-        from ...spec_decode import graph_sizes, spec
+        from ...spec_decode.config import graph_sizes, spec
 
         defaults = super().get_cudagraph_capture_defaults(vllm_config)
         if not spec.is_adaptive(vllm_config):
@@ -86,7 +91,7 @@ class CudaPlatform(cuda.CudaPlatform):
         requests = defaults.max_decode_requests or defaults.legacy_max_tokens
         requests = min(requests, vllm_config.scheduler_config.max_num_seqs)
         sizes = self.get_decode_cudagraph_capture_grid(requests)
-        rows = graph_sizes.rows_within(
+        tokens = graph_sizes.tokens_within(
             int(GRAPHS_A_SIZE * len(sizes)),
             sizes,
             graph_sizes.query_lens(vllm_config),
@@ -96,7 +101,7 @@ class CudaPlatform(cuda.CudaPlatform):
             defaults,
             max_prefill_tokens=defaults.max_prefill_tokens or defaults.legacy_max_tokens,
             max_decode_requests=requests,
-            max_decode_tokens=rows,
+            max_decode_tokens=tokens,
         )
 
     @classmethod

@@ -4,8 +4,8 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from ...ops import cuda
 from ...runtime import logger, start_worker
-from ...spec_decode.startup import announce
-from ..runner import ModelRunner
+from ...spec_decode.worker.runner import ModelRunner
+from ...spec_decode.worker.startup import announce
 
 
 class CudaWorker(Worker):

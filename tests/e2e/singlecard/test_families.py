@@ -7,7 +7,7 @@ import pytest
 
 from tests import families, wrapped_heads
 from tests.e2e import oracle, scripted
-from tests.e2e.drafting import PARD, Drafter, K, language_model, watch, wrong_drafts
+from tests.e2e.drafting import PARD, Drafter, K, hybrid, language_model, watch, wrong_drafts
 from tests.e2e.engines import (
     accepted_by_position,
     counter,
@@ -131,6 +131,21 @@ def test_a_hybrid_drafts_for_any_target_while_k_changes(made, tmp_path, monkeypa
         check_rounds(llm, rounds, drafter)
 
 
+@pytest.mark.parametrize("family", ["Qwen3.5", "LFM2"])
+def test_pard_on_a_hybrid_drafts_from_masks_in_two_passes(family, made, tmp_path, monkeypatch):
+    path, arguments, rounds = made("Mistral 3")
+    drafter = hybrid(tmp_path, path, family, **PARD)
+    script = scripted.use(monkeypatch, tmp_path)
+    spec = volley(drafter.path, K, adaptive=True, draft_weights="original")
+    with tiny_engine(path, speculative_config=spec, **arguments) as llm:
+        script(K)
+        _, steps = watch(llm, PROMPTS[:1], SCORED)
+        assert {passes for passes, *_ in steps} == {drafter.passes}
+        script(*scripted.VARIED)
+        check_rounds(llm, rounds, drafter)
+        assert len(tokens_of(generate(llm, tiny_prompts([247]), greedy(20)))[0]) == 9
+
+
 def test_a_hybrid_drafter_is_accepted_on_the_default_options(made, tmp_path, monkeypatch):
     path, arguments, ((prompts, answers), *_) = made("Qwen3.5")
     scripted.use(monkeypatch, tmp_path)(*scripted.VARIED)
@@ -142,7 +157,7 @@ def test_a_hybrid_drafter_is_accepted_on_the_default_options(made, tmp_path, mon
 def test_a_hybrid_drafter_with_room_for_one_state_drafts_for_each_request_in_turn(
     made, monkeypatch
 ):
-    monkeypatch.setattr("vllm_volley.spec_decode.drafters.states.MEMORY_SHARE", 0)
+    monkeypatch.setattr("vllm_volley.spec_decode.worker.passes.states.MEMORY_SHARE", 0)
     path, arguments, ((prompts, answers), *_) = made("Qwen3.5")
     spec = volley(path + "/", K, draft_weights="original")
     with tiny_engine(path, speculative_config=spec, **arguments) as llm:

@@ -17,9 +17,9 @@ from tests.e2e.engines import (
     tokens_of,
 )
 from tests.models import DEEPSEEK, make_tiny
+from vllm_volley.backends.base.saving import SavingWorker
 from vllm_volley.backends.cpu import memory
 from vllm_volley.backends.cpu.limits import limits
-from vllm_volley.backends.saving import SavingWorker
 
 pytestmark = cpu_only
 

@@ -8,7 +8,7 @@ from torch import nn
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
-from ...recurrent import DeltaNet, Recurrent
+from ...base.recurrent import DeltaNet, Recurrent
 from .. import layers
 from ..attention import AscendAttention
 from ..latent import AscendLatentAttention

@@ -46,7 +46,7 @@ def _variant(value, is_constant):
 @functools.cache
 def _twins():
     from vllm_volley.backends.ascend.host_kernels import REPLACEMENTS
-    from vllm_volley.backends.host_kernels.twin import TWINS
+    from vllm_volley.backends.base.host_kernels.twin import TWINS
 
     for name, module in list(sys.modules.items()):
         if name.startswith(("vllm.", "vllm_volley.backends.ascend")):

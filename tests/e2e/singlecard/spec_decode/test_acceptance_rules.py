@@ -148,9 +148,11 @@ def test_typical_keeps_a_draft_if_it_is_likely_enough_and_else_samples(
         "method": "draft_model",
         "model": drafter.path,
         "num_speculative_tokens": K,
-        "acceptance_method": "typical_acceptance_sampler",
-        "posterior_threshold": 0.04,
-        "posterior_alpha": 0.8,
+        "speculator_options": {
+            "acceptance": "typical",
+            "posterior_threshold": 0.04,
+            "posterior_alpha": 0.8,
+        },
     }
     params = SamplingParams(temperature=0.7, seed=3, max_tokens=40, ignore_eos=True)
     off = SamplingParams(temperature=0.7, seed=3, max_tokens=9, extra_args={"volley": "off"})

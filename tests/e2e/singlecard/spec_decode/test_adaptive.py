@@ -4,6 +4,7 @@ import json
 
 import pytest
 from vllm import SamplingParams
+from vllm.v1.core.sched.scheduler import Scheduler
 
 from tests import heads
 from tests.e2e import block_store, graphs, scripted
@@ -21,10 +22,10 @@ from tests.e2e.engines import (
     volley,
 )
 from tests.kernels import builds
-from vllm_volley.backends.limits import Limits
-from vllm_volley.spec_decode.planning.choice import Choice, Chooser
-from vllm_volley.spec_decode.planning.draft_kv import DraftKV
-from vllm_volley.spec_decode.planning.planner import Planner
+from vllm_volley.backends.base.limits import Limits
+from vllm_volley.spec_decode.scheduling.planning.choice import Choice, Chooser
+from vllm_volley.spec_decode.scheduling.planning.draft_kv import DraftKV
+from vllm_volley.spec_decode.scheduling.planning.planner import Planner
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="they steer an engine that was forked")
 
@@ -84,7 +85,7 @@ def test_a_prefix_cached_without_draft_kv_is_caught_up_before_drafting(
         assert llm.collective_rpc("counted_draft_rows")[0] - caught_up < 128
 
 
-def test_the_target_scores_only_the_drafts_that_are_worth_their_price(steer, target, plain):
+def test_the_target_verifies_only_the_drafts_that_are_worth_their_cost(steer, target, plain):
     """A model that drafts for itself is always right, greedy or not, if its KV is."""
     prompts = tiny_prompts([1, 9, 20, 130])
     sampled = SamplingParams(seed=0, max_tokens=40, ignore_eos=True)
@@ -93,13 +94,13 @@ def test_the_target_scores_only_the_drafts_that_are_worth_their_price(steer, tar
         generate(llm, prompts, greedy(20))
         steps = counter(llm, "spec_decode_num_drafts")
         assert counter(llm, "spec_decode_num_verified_tokens") == steps > 0
-        steer(scripted.FREE, scripted.FREE, scripted.PRICED, 0, K)
+        steer(scripted.FREE, scripted.FREE, scripted.COSTED, 0, K)
         for params in (greedy(40), sampled, [sampled, greedy(40)] * 2):
             expected = tokens_of(generate(plain, prompts, params))
             assert tokens_of(generate(llm, prompts, params)) == expected
-        num_scored = counter(llm, "spec_decode_num_verified_tokens")
-        assert counter(llm, "spec_decode_num_accepted_tokens") == num_scored
-        assert num_scored > 2 * counter(llm, "spec_decode_num_drafts")
+        num_verified = counter(llm, "spec_decode_num_verified_tokens")
+        assert counter(llm, "spec_decode_num_accepted_tokens") == num_verified
+        assert num_verified > 2 * counter(llm, "spec_decode_num_drafts")
 
 
 def test_guessing_repeats_saves_passes_and_changes_no_draft(steer, target, tmp_path):
@@ -230,11 +231,11 @@ def test_n_gram_drafting_does_not_run_when_no_drafts_are_wanted(steer, target):
 
 
 def test_the_planner_is_told_what_is_missing_waiting_and_left(target, tmp_path, monkeypatch):
-    log = tmp_path / "loads"
+    log = tmp_path / "steps"
 
     def choose(chooser, batch, requests, missing):
-        load = len(batch.requests) + batch.num_joining
-        row = load, requests[0].length, int(missing[0]), chooser.tokens_left(requests[0])
+        concurrency = len(batch.requests) + batch.num_joining
+        row = concurrency, requests[0].length, int(missing[0]), chooser.tokens_left(requests[0])
         with log.open("a") as file:
             print(json.dumps([chooser.answer_length, *row]), file=file)
         return Choice(0 * missing)
@@ -294,3 +295,38 @@ def test_the_metrics_give_the_planners_estimates_and_count_undrafted_requests_by
     assert counts == {"too_short": 1, "switched_off": 2, "past_context": 3, "not_worthwhile": 4}
     log = "".join(capfd.readouterr())
     assert "takes 50% of the KV cache. Drafting stops when a request reaches 50 tokens" in log
+
+
+def test_drafts_from_text_end_where_they_are_unlikely_and_run_on_where_it_repeats(
+    steer, target, plain
+):
+    params = SamplingParams(temperature=2, seed=0, max_tokens=100, ignore_eos=True)
+    prompts, names = tiny_prompts([20]), ("verified", "accepted")
+    answers = tokens_of(generate(plain, prompts, params))
+    steer(scripted.EVEN)
+    with tiny_engine(target, speculative_config={"method": "volley", "model": "suffix"}) as llm:
+        assert tokens_of(generate(llm, prompts, params)) == answers
+        new = [counter(llm, f"spec_decode_num_{it}_tokens") for it in names]
+        assert tokens_of(generate(llm, prompts, params)) == answers
+        again = [counter(llm, f"spec_decode_num_{it}_tokens") for it in names]
+        assert counter(llm, "volley_num_drafts") == 15
+    assert new[0] < 5
+    assert again[1] > 70
+
+
+class PrintingScheduler(Scheduler):
+    """As a user's or another platform's would be."""
+
+    def schedule(self, *args, **kwargs):
+        print("scheduled by", type(self).__name__, flush=True)
+        return super().schedule(*args, **kwargs)
+
+
+def test_volleys_scheduler_extends_the_one_that_the_user_chose(steer, target, plain, capfd):
+    steer(*scripted.VARIED)
+    prompts, spec = tiny_prompts([9, 70]), adaptive(target)
+    with tiny_engine(target, speculative_config=spec, scheduler_cls=PrintingScheduler) as llm:
+        texts = tokens_of(generate(llm, prompts, greedy(30)))
+        assert acceptance(llm) == 1
+    assert texts == tokens_of(generate(plain, prompts, greedy(30)))
+    assert "scheduled by PrintingScheduler" in capfd.readouterr().out

@@ -1,23 +1,28 @@
 """Random engines under random traffic, against plain decoding. For a long run: --seeds 300."""
 
+import itertools
 import os
 import random
 
-import pytest
 from vllm import SamplingParams, TokensPrompt
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.utils.system_utils import get_mp_context
 
+from tests import quantized
 from tests.e2e import scripted
-from tests.e2e.drafting import KINDS
-from tests.e2e.engines import SMALL, counter, defaults, details, engine, generate, tokens_of
-from tests.models import CHARACTERS, END, ON_CPU, TINY_VOCAB
+from tests.e2e.drafting import EVERY_KIND
+from tests.e2e.engines import counter, cpu_only, defaults, details, engine, generate, tokens_of
+from tests.models import CHARACTERS, END, GLM, ON_CPU, TINY_VOCAB, make_speaking
 
 NUM_REQUESTS = 40
+DTYPES = "float32", "bfloat16", "float16"
+# As saved, quantized at load, and in two quantized checkpoints.
+FORMATS = None, "int8_per_channel_weight_only", "W8A8", "FP8 by channel"
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
 
 
 def random_engine(rng):
@@ -102,24 +107,39 @@ def serve(target, arguments, prompts, params, answers, seed):
         return finished, aborted, pool.get_usage(), counter(llm, "spec_decode_num_accepted_tokens")
 
 
-@pytest.fixture(scope="module")
-def references(target, plain):
-    dtype = "bfloat16" if ON_CPU else SMALL["dtype"]  # A GPU's rounding varies with the batch.
-    with engine(target, dtype=dtype) as narrow:
-        yield [(SMALL["dtype"], plain), (dtype, narrow)]
+def draw(seed):
+    """The kinds take turns, so that few seeds cover them. The other two do not depend on that."""
+    rng = random.Random(f"formats {seed}")
+    # A GPU's rounding varies with the batch.
+    dtypes, formats = (DTYPES, FORMATS) if ON_CPU else (DTYPES[:1], FORMATS[:1])
+    return list(EVERY_KIND)[seed % len(EVERY_KIND)], rng.choice(dtypes), rng.choice(formats)
 
 
-def test_any_mix_gives_plain_decodings_results(seed, target, references, tmp_path, monkeypatch):
+@cpu_only
+def test_a_long_run_meets_every_kind_in_every_dtype_and_weight_format():
+    drawn = {draw(seed) for seed in range(3000)}
+    assert drawn == set(itertools.product(EVERY_KIND, DTYPES, FORMATS))
+
+
+def test_any_mix_gives_plain_decodings_results(seed, tmp_path, monkeypatch):
     """With the default options. K follows a script and the clock by turns."""
     script = [*scripted.VARIED * 2, *[scripted.CLOCK] * 30]
     scripted.use(monkeypatch, tmp_path)(*script)
-    rng, kind = random.Random(seed), list(KINDS)[seed % len(KINDS)]
-    dtype, reference = references[seed % 2]
-    spec = defaults(KINDS[kind](tmp_path, target).path, rng.randint(1, 5 if kind == "mlp" else 9))
-    arguments = random_engine(rng) | {"dtype": dtype, "speculative_config": spec}
+    rng, (kind, dtype, weight_format) = random.Random(seed), draw(seed)
+    target = make_speaking(tmp_path / "target", **GLM if kind == "mtp" else {})
+    drafter = EVERY_KIND[kind](tmp_path / "drafter", target)
+    model = {"dtype": dtype}
+    if weight_format in quantized.WRITERS:
+        only = "self_attn" if kind == "mtp" else ""
+        target, _ = quantized.quantize(target, tmp_path, weight_format, only)
+    elif weight_format:
+        model["quantization"] = weight_format
+    spec = defaults(drafter.path, rng.randint(1, 5 if kind == "mlp" else 9))
+    arguments = random_engine(rng) | model | {"speculative_config": spec}
     prompts = random_prompts(rng)
     params = [random_params(rng) for _ in prompts]
-    expected = generate(reference, prompts, params)
+    with engine(target, **model) as reference:
+        expected = generate(reference, prompts, params)
     answers = [tokens_of([result])[0] for result in expected]
 
     with get_mp_context().Pool(1) as pool:

@@ -15,7 +15,7 @@ from tests.e2e.drafting import Drafter, K, watch, wrong_drafts
 from tests.e2e.engines import greedy, tiny_engine, tiny_prompts, volley
 from tests.e2e.test_doctor import failures, make
 from tests.quantized import edit_config
-from vllm_volley.spec_decode import head_settings
+from vllm_volley.spec_decode.config import head_settings
 
 
 def with_a_bias(folder, monkeypatch):

@@ -6,10 +6,11 @@ import pytest
 
 from tests import library_heads, wrapped_heads
 from tests.e2e import counting, oracle, scripted, trained_heads
-from tests.e2e.drafting import Drafter, K, watch, wrong_drafts
+from tests.e2e.drafting import EVERY_KIND, Drafter, K, watch, wrong_drafts
 from tests.e2e.engines import (
     accepted_by_position,
     counter,
+    defaults,
     generate,
     greedy,
     tiny_engine,
@@ -80,7 +81,7 @@ def test_drafts_equal_the_references_through_rejections_chunks_and_prefix_hits(
     options = {"copy_repeats": False, "draft_weights": "original", "adaptive": True}
     spec |= {"num_speculative_tokens": K, "speculator_options": options}
     script(K)
-    # Later modules keep KV that rests on their own drafts, so none may be swapped or left unscored.
+    # Later modules keep KV that rests on their own drafts, so each must be verified as it is.
     has_modules = kind == "mtp, several modules"
     with tiny_engine(target, speculative_config=spec) as llm:
         if has_modules:
@@ -136,3 +137,15 @@ def test_a_good_head_keeps_the_text_while_k_changes_and_matches_rejections_accep
     rejection = {"speculator_options": {"acceptance": "rejection"}}
     with tiny_engine(target, speculative_config=spec | rejection) as llm:
         assert exact > 0.9 * tokens_a_step(llm)
+
+
+@pytest.mark.parametrize("kind", ["eagle-3", "dflash"])
+def test_a_head_does_not_run_for_requests_that_are_switched_off(kind, target, tmp_path):
+    """Without prefix caching, as in `volley bench`, no other request could need its KV."""
+    spec = defaults(EVERY_KIND[kind](tmp_path, target).path)
+    with tiny_engine(target, speculative_config=spec, enable_prefix_caching=False) as llm:
+        llm.collective_rpc("count_draft_rows")
+        generate(llm, tiny_prompts([9, 70]), greedy(8, extra_args={"volley": "off"}))
+        assert llm.collective_rpc("counted_draft_rows") == [0]
+        generate(llm, tiny_prompts([9, 70]), greedy(8))
+        assert llm.collective_rpc("counted_draft_rows") > [0]

@@ -22,8 +22,8 @@ from tests.e2e.engines import (
 )
 from tests.models import TINY_VOCAB, add_tokenizer, make_tiny
 from vllm_volley.backends import engine as volley_engine
-from vllm_volley.backends.runner import ModelRunner
 from vllm_volley.spec_decode import traits
+from vllm_volley.spec_decode.worker.runner import ModelRunner
 
 
 def test_the_drafter_samples_with_the_targets_noise(target):

@@ -13,7 +13,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from tests.e2e import scripted
-from tests.e2e.drafting import KINDS, K, watch
+from tests.e2e.drafting import EVERY_KIND, KINDS, K, watch
 from tests.e2e.engines import (
     counter,
     cpu_only,
@@ -48,9 +48,9 @@ def _steady(script):
     script(K)
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=[*KINDS, "suffix", "hybrid", "eagle-3"])
 def llm(request, script, target, tmp_path_factory):
-    drafter = KINDS[request.param](tmp_path_factory.mktemp("drafter"), target)
+    drafter = EVERY_KIND[request.param](tmp_path_factory.mktemp("drafter"), target)
     spec = defaults if ON_CPU else volley  # A script reaches only an engine that was forked.
     with engine(target, speculative_config=spec(drafter.path, K)) as llm:
         yield llm
@@ -215,8 +215,8 @@ def test_one_request_can_turn_drafting_off(llm, plain):
 
 @pytest.mark.parametrize("fault", ["nan", "inf", pytest.param("ids", marks=cpu_only)])
 def test_a_broken_drafter_costs_only_speed(fault, llm, plain):
-    if llm.llm_engine.vllm_config.speculative_config.method == "ngram":
-        pytest.skip("n-gram drafts are copied from the request")
+    if llm.llm_engine.vllm_config.speculative_config.method in ("ngram", "suffix"):
+        pytest.skip("its drafts are copied from text")
     prompts = tiny_prompts([4, 30, 70], seed=5)
     params = [greedy(20, logprobs=1), sampled(logprobs=1), sampled(frequency_penalty=1.0)]
     llm.collective_rpc("spoil_drafter", args=(fault,))

@@ -1,0 +1,1 @@
+"""Turns a speculative config into a `DraftSpec`. This loads in every process."""

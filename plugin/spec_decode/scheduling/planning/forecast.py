@@ -1,0 +1,111 @@
+"""Forecasts the speed of every way of drafting for one batch."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...values import DraftCost, DraftWork, MarginalCosts, TargetWork
+from .costs import CostModel
+from .rates import AcceptanceRates
+from .values import Batch, Request, Setup
+
+# A draft costs the same to verify whichever request has it, so the best use of any number of them
+# is on those whose chance is above some cutoff. At 0, every request has the same K.
+CUTOFFS = np.linspace(0, 0.9, 10)
+# What is hoped of a speed is so many standard errors above what is expected. More finds a wrong
+# estimate sooner, and spends more on options that turn out slower.
+OPTIMISM = 1.5
+
+
+class Option(NamedTuple):
+    """Indices into CUTOFFS and the engine's values of K."""
+
+    cutoff: int
+    k: int
+
+
+PLAIN = Option(0, 0)
+
+
+class Forecast:
+    """Each table is indexed by `Option`, and describes that option if it ran step after step."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        costs: CostModel,
+        rates: AcceptanceRates,
+        batch: Batch,
+        drafting: list[Request],
+        num_unable: int,
+    ) -> None:
+        """The batch's other requests get no drafts.
+
+        But `num_unable` of them never can, and get blanks where that keeps the batch in a graph.
+        """
+        self.setup, self.costs, self.ks = setup, costs, np.asarray(setup.k_values)
+        self.num_reqs = n = len(batch.requests) + batch.num_joining
+        self.context = sum(it.length for it in batch.requests) / len(batch.requests)
+        self.chances, hopes = rates.chances([it.id for it in drafting], batch.num_joining, OPTIMISM)
+        self.shares = rates.shares_verified
+
+        # A drafter that trims finds the cutoff itself.
+        cutoffs = CUTOFFS[: 1 if setup.trims or len(self.chances) == 1 else None]
+        is_planned = self.chances >= cutoffs[:, None, None]
+        within = np.arange(self.ks[-1])[:, None] < self.ks
+        planned = is_planned.sum(1)
+        self.tokens = n + (is_planned * self.chances).sum(1) @ within
+        num_planned, would_fit = planned @ within, n * (1 + self.ks) <= setup.graph_tokens
+        is_even = would_fit & (num_planned == (n - num_unable) * self.ks)
+        num_verified = np.where(is_even, n * self.ks, (planned * self.shares) @ within)
+        # A pass runs unless every request's draft has been trimmed before it.
+        depth = (1 - (1 - self.shares) ** len(self.chances)) @ within
+        self.seconds, error = self._step(num_verified, depth, would_fit & ~is_even & (self.ks > 0))
+
+        self.speeds = self.tokens / self.seconds
+        hoped_tokens = n + (is_planned * hopes).sum(1) @ within
+        hoped_seconds = _hopeful(self.seconds, error)
+        # No drafts can make a step shorter.
+        hoped_seconds[:, 1:] = hoped_seconds[:, 1:].clip(min=self.seconds[PLAIN])
+        self.hoped_speeds = hoped_tokens / hoped_seconds
+
+    def _step(self, num_verified: Any, depth: Any, is_ragged: Any = False) -> tuple[Any, Any]:
+        """depth: how many tokens the longest draft has."""
+        n, needs = self.num_reqs, self.setup.needs
+        if needs.always_drafts_all:
+            depth = (depth > 0) * self.ks[-1]
+        runs = (depth > 0) | (needs.kv_cache and not self.setup.catches_up)
+        num_made = num_verified if self.setup.trims else n * depth
+        return self.costs.seconds(
+            TargetWork(n, self.context, n + num_verified, num_verified, is_ragged),
+            DraftWork(DraftCost(runs * needs.num_passes(depth), num_made), runs * n),
+        )
+
+    def lengths(self, option: Option) -> np.ndarray:
+        """K for each request that drafts."""
+        return (self.chances[:, : self.ks[option.k]] >= CUTOFFS[option.cutoff]).sum(1)
+
+    def speed_of(self, lengths: np.ndarray) -> tuple[float, float]:
+        """The tokens and the seconds of a step with a K for each request that drafts."""
+        n, longest = self.num_reqs, lengths.max()
+        is_planned = np.arange(self.ks[-1]) < lengths[:, None]
+        is_ragged = n + lengths.sum() < n * (1 + longest) <= self.setup.graph_tokens
+        depth = (1 - (1 - self.shares) ** is_planned.sum(0)).sum()
+        seconds, _ = self._step((is_planned * self.shares).sum(), depth, is_ragged)
+        return n + self.chances[: len(lengths)][is_planned].sum(), seconds
+
+    def marginal_costs(self, option: Option) -> MarginalCosts:
+        """For an engine that runs at the speed of `option`. What is uncertain looks cheap."""
+        speed, counts = self.speeds[option], np.arange(self.num_reqs * self.ks[-1] + 2)
+        by_count = _hopeful(*self._step(counts, 1))
+        one, two = _hopeful(*self._step(self.num_reqs, np.array([1, 2])))
+        return MarginalCosts((np.diff(by_count) * speed).tolist(), max((two - one) * speed, 0))
+
+
+def fastest(speeds: np.ndarray) -> Option:
+    option = Option(*divmod(int(speeds.argmax()), speeds.shape[1]))
+    return option if option.k else PLAIN
+
+
+def _hopeful(seconds: np.ndarray, error: np.ndarray) -> np.ndarray:
+    return seconds / (1 + OPTIMISM * error)

@@ -1,0 +1,43 @@
+"""Counts the drafting that does not happen, or does not help, so that users can see it."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from ...values import TOO_SHORT
+from .values import Verdict
+
+# Acceptance is near zero if at most this share of first drafts was accepted, of at least so many.
+NEAR_ZERO, ENOUGH_DRAFTS = 0.02, 50
+
+
+class Tally:
+    def __init__(self) -> None:
+        # For each running request: why it has had no drafts so far, or None once it has had some.
+        self.reasons: dict[str, str | None] = {}
+        self.undrafted: Counter[str] = Counter()
+        self.num_verified = self.num_accepted = 0
+
+    def note(self, request_id: str, reason: str | None) -> None:
+        if self.reasons.get(request_id, TOO_SHORT):
+            self.reasons[request_id] = reason
+
+    def finish(self, request_id: str) -> None:
+        if reason := self.reasons.pop(request_id, None):
+            self.undrafted[reason] += 1
+
+    def take_undrafted(self) -> Counter[str]:
+        """The requests that ended without drafts since the last call, by reason."""
+        counts, self.undrafted = self.undrafted, Counter()
+        return counts
+
+    def observe(self, verdicts: Iterable[Verdict]) -> None:
+        for verdict in verdicts:
+            self.num_verified += verdict.num_verified > 0
+            self.num_accepted += verdict.num_accepted > 0
+
+    @property
+    def acceptance_is_near_zero(self) -> bool:
+        return (
+            self.num_verified >= ENOUGH_DRAFTS
+            and self.num_accepted <= NEAR_ZERO * self.num_verified
+        )

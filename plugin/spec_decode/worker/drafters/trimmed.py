@@ -1,0 +1,145 @@
+"""Sequential drafts that end where the next token would not repay its cost.
+
+Where a text repeats, a pass is also fed what followed last time. Each such guess that the drafter
+would have drafted itself saves a pass, so guesses change the drafts' cost and never the drafts.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...values import DraftCost, DraftPlan, Drafts
+from ..sources import matching
+from ..step import DraftContext
+from ..trimming import Draft, Trimmer, bin_of
+from .base import Parts
+from .sequential import Sequential
+from .trimming import collect, texts_of
+
+# A pass of up to so many tokens is mostly bound by memory, so it has room for unlikely guesses.
+FREE_TOKENS = 5
+
+
+@dataclass(kw_only=True)
+class ModelDraft(Draft):
+    index: int
+    # The text ends with the next token. The drafter has KV for its first `num_fed` tokens.
+    text: np.ndarray
+    num_fed: int
+
+    def unfed(self) -> list[int]:
+        """Without room, the next token can wait for the next step."""
+        if self.made:
+            return self.made[-1:] if self.room else []
+        return self.text[self.num_fed : None if self.room else -1].tolist()
+
+
+class Trimmed(Sequential):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.trimmer = Trimmer()
+        # By request index, from its last step. Any that another pass outdates is removed.
+        self.last: dict[int, ModelDraft] = {}
+
+    def add_request(self, req_index: int) -> None:
+        self.last.pop(req_index, None)
+
+    def draft(self, context: DraftContext, plan: DraftPlan) -> Drafts:
+        if not plan.costs:
+            self.last.clear()
+            return super().draft(context, plan)
+        self.catch_up(context, plan)
+        if is_fed := context.batch.has_prefill:
+            self.draft_tokens(context, plan._replace(num_drafts=0))
+        drafts, num_passes, num_made = self._begin(context, plan, is_fed), int(is_fed), 0
+        self.trimmer.begin(plan.costs)
+        while any(it.unfed() for it in drafts):
+            num_passes, num_made = num_passes + 1, num_made + self._extend(drafts)
+            self.trimmer.end_those_not_worth_a_pass(drafts)
+        self.last.update((it.index, it) for it in drafts if it.made)
+        return collect(drafts, context, plan, DraftCost(num_passes, num_made))
+
+    def _begin(self, context: DraftContext, plan: DraftPlan, is_fed: bool) -> list[ModelDraft]:
+        """is_fed: whether the drafter has taken in the tokens that this step kept."""
+        batch, limit, drafts = context.batch, self.loaded.max_model_len, []
+        each = batch.req_ids, batch.idx_mapping_np.tolist(), context.num_sampled.tolist()
+        for name, index, num_new, text in zip(*each, texts_of(context, self.requests), strict=True):
+            room = min(plan.lengths[name], limit - len(text)) if num_new else 0
+            num_fed = len(text) - 1 - (0 if is_fed else num_new)
+            if (last := self.last.pop(index, None)) and len(last.text) == len(text) - num_new:
+                num_right = self.trimmer.learn(last, text[-num_new:].tolist())
+                # Its accepted drafts have their KV, except the last that was made.
+                with_kv = len(last.text) + min(num_right, len(last.made) - 1)
+                num_fed = max(num_fed, min(with_kv, len(text) - 1))
+            drafts.append(ModelDraft(room, index=index, text=text, num_fed=num_fed))
+        return drafts
+
+    def _extend(self, drafts: list[ModelDraft]) -> int:
+        """Makes one pass. Returns how many tokens it sampled."""
+        inputs, active = [it.unfed() for it in drafts], [it for it in drafts if it.room]
+        guesses = self._guess(active, sum(map(len, inputs)))
+        rows: list[int] = []
+        remaining, end = iter(guesses), 0
+        for draft, tokens in zip(drafts, inputs, strict=True):
+            if draft.room:
+                first = end + len(tokens) - 1
+                tokens += next(remaining)
+                rows += range(first, end + len(tokens))
+            end += len(tokens)
+        hidden = self.passes.run_from_host([it.num_fed for it in drafts], inputs)
+        if not active:
+            return 0
+
+        results = iter(self._sample(hidden[rows], active, guesses))
+        for draft, guessed in zip(active, guesses, strict=True):
+            own = [next(results) for _ in range(1 + len(guessed))]
+            for (token, place), guess in zip(own, [*guessed, None], strict=True):
+                # The first is always verified, since the planner judges the drafter by it.
+                self.trimmer.extend(draft, token, place, at_any_cost=not draft.made)
+                if token != guess or not draft.room:
+                    break
+        for draft in drafts:
+            draft.num_fed = len(draft.text) + len(draft.made) - 1
+        return len(rows)
+
+    def _guess(self, drafts: list[ModelDraft], num_tokens: int) -> list[list[int]]:
+        """What to feed after each draft, in a pass that has `num_tokens` without the guesses."""
+        if not (self.options.copy_repeats and drafts):
+            return [[] for _ in drafts]
+        texts = [np.append(it.text[-matching.WINDOW :], it.made) for it in drafts]
+        padded = np.full((len(texts), max(map(len, texts))), -1, np.int32)
+        for row, text in zip(padded, texts, strict=True):
+            row[-len(text) :] = text
+        match = matching.continuation(torch.from_numpy(padded), self.ceiling)
+
+        spare = self.loaded.max_num_tokens - num_tokens
+        free, guesses = (FREE_TOKENS - num_tokens) // len(drafts), []
+        for draft, tokens, (length,) in zip(drafts, *(it.tolist() for it in match), strict=True):
+            likely = length if length >= matching.LIKELY else 0
+            # A match of one token is seldom followed by more than one right guess.
+            unlikely = min(free, 2 * length - 1)
+            guesses.append(tokens[: min(max(likely, unlikely), draft.room - 1, spare)])
+            spare -= len(guesses[-1])
+        return guesses
+
+    def _sample(
+        self, hidden: Tensor, drafts: list[ModelDraft], guesses: list[list[int]]
+    ) -> list[tuple[int, int]]:
+        """Each row's token, and the bin of its probability."""
+        sampler, places = self.passes.sampler, []
+        for draft, guessed in zip(drafts, guesses, strict=True):
+            first = len(draft.text) + len(draft.made) - 1
+            places += [(draft.index, first + depth) for depth in range(1 + len(guessed))]
+        indices, positions = np.array(places).T
+        logits = self.model.compute_logits(hidden)[:, : sampler.vocab_size]
+        probabilities = logits.softmax(-1, torch.float32).numpy()
+        is_sampled = sampler.temperature.numpy()[indices] > 0
+        if is_sampled.any():
+            where = torch.tensor(positions[:, None]), 0, torch.tensor(indices)
+            tokens = sampler.sample(logits, *where).numpy()[:, 0]
+        else:
+            tokens = probabilities.argmax(1)
+        own = probabilities[np.arange(len(tokens)), tokens].tolist()
+        return list(zip(tokens.tolist(), map(bin_of, own, is_sampled.tolist()), strict=True))

@@ -1,0 +1,1 @@
+"""The draft models that vLLM has no class for."""

@@ -1,0 +1,45 @@
+"""The one rule for copying from text: follow the longest earlier match of the text's end."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The longest match that is told apart, and how far back a model drafter looks for one. Both trade
+# time for matches.
+LONGEST, WINDOW = 8, 2048
+# After a match of so many tokens, the next is the same more often than not.
+LIKELY = 3
+
+
+class Match(NamedTuple):
+    # [requests, count]: what followed it. Where nothing did, a token is -1.
+    tokens: Tensor
+    # [requests, 1]: how many tokens matched. The longer, the surer.
+    length: Tensor
+
+
+def best_match(spans: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+    """The index of the span whose last tokens match most of `end`'s, and how many those are.
+
+    spans: [requests, candidates, size], and end: [requests, 1, size]. Of several that match as
+    far, the last is taken. Padding, which is -1, matches nothing.
+    """
+    _, count, size = spans.shape
+    places = torch.arange(1, size + 1, dtype=torch.int32, device=spans.device)
+    lengths = size - (((spans != end) | (end < 0)) * places).amax(-1)
+    best = (lengths * count + torch.arange(count, device=spans.device)).amax(1, keepdim=True)
+    return best % count, best // count
+
+
+def continuation(text: Tensor, count: int, longest: int = LONGEST) -> Match:
+    """Matches the end of each text, which is padded on the left, against the rest of it.
+
+    Tokens that run into the end of the text start over, as a repeating passage would.
+    """
+    # spans[:, i] holds the tokens that lead up to text[:, i]. The last span is the text's end.
+    spans = F.pad(text, (longest, 0), value=-1).unfold(1, longest, 1)
+    start, length = best_match(spans[:, :-1], spans[:, -1:])
+    following = start + torch.arange(count, device=text.device) % (text.shape[1] - start)
+    return Match(text.gather(1, following), length)
