@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from .job import Job, write_whole
+from ..disk import write_whole
+from .job import Job
 from .progress import Progress
 
 # Requests in the engine at a time. More fill the device better, and SIGKILL loses more of them.

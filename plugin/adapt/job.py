@@ -130,13 +130,3 @@ class Job(NamedTuple):
         if self.answers_file.exists() and not is_read_alike:
             print(f"An earlier Volley misread {self.data}, so its answers are collected again.")
             self.answers_file.unlink()
-
-
-def write_whole(path: Path, data: bytes | memoryview) -> None:
-    """After a kill or on a full disk, the file is as it was before."""
-    staged = path.with_suffix(".new")
-    try:
-        staged.write_bytes(data)
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)

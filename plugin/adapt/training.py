@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 
+from ..disk import write_whole
 from .examples import Example
-from .job import write_whole
 from .progress import Progress
 from .student import Student
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from ..disk import write_whole
 from . import report
 
 
@@ -47,16 +48,13 @@ def _print(text: str) -> bool:
 
 def _save(path: Path, data: bytes) -> bool:
     """Replaces an earlier report only with a whole one. A link or a device is written through."""
-    replaces = path.is_file() and not path.is_symlink() and os.access(path.parent, os.W_OK)
-    staged = path.with_name(f".{path.name}.new") if replaces else path
-    is_new = replaces or not os.path.lexists(path)
+    is_replaceable = path.is_file() and not path.is_symlink() and os.access(path.parent, os.W_OK)
     try:
-        staged.write_bytes(data)
-        if replaces:
-            staged.replace(path)
+        if is_replaceable or not os.path.lexists(path):
+            write_whole(path, data)
+        else:
+            path.write_bytes(data)
     except OSError as error:
-        if is_new:
-            staged.unlink(missing_ok=True)
         return _failed(str(path), error)
     return True
 

@@ -11,7 +11,8 @@ from typing import Any
 from .. import conversations
 from ..adapt import answers
 from ..adapt.job import Job
-from . import engine, weight_files
+from ..checkpoints import check_weights
+from . import engine
 
 # The engine's arguments that also decide how prompts are tokenized and how long they may be.
 TARGET_SETTINGS = (
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             f"This needs {' and '.join(missing)}. In Volley's source, run: pip install '.[adapt]'"
         )
-    weight_files.check("drafter", job.draft)
+    check_weights("drafter", job.draft)
     if args.engine_flags:
         with engine.running(f"{__name__}:read_flags", job.engine_flags) as results:
             (settings,) = results

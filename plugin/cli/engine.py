@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
-from . import child, weight_files
+from ..checkpoints import check_weights
+from . import child
 
 # By field of vLLM's EngineArgs: why neither command takes its flag.
 REFUSED = {
@@ -68,10 +69,10 @@ def configure(target: str, **arguments: Any) -> Any:
 
     config = EngineArgs(target, **copy.deepcopy(arguments)).create_engine_config()
     if config.load_config.load_format in FROM_FILES:
-        weight_files.check("target", target)
+        check_weights("target", target)
         drafter = arguments.get("speculative_config", {}).get("model")
         if drafter and drafter not in ("ngram", "suffix", "mtp"):
-            weight_files.check("drafter", drafter)
+            check_weights("drafter", drafter)
     return config
 
 

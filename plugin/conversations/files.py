@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from ..disk import LFS_POINTER
 from .records import from_cell, is_message, names_a_prompt
 
 # By suffix. Any other name means plain text.
@@ -25,7 +26,6 @@ FORMATS = {
 UNREAD = re.compile(
     r"\.(7z|arrow|bz2|docx?|feather|html?|ods|pdf|pkl|rtf|tar|tgz|toml|xlsx?|xml|xz|ya?ml|zip|zst)"
 )
-LFS_POINTER = b"version https://git-lfs"
 # Files that were joined have one where each began.
 BOM = "\ufeff"
 # How much is parsed at a time. More is a little faster, and holds more that may not be kept.

@@ -77,15 +77,15 @@ def test_a_damaged_file_is_named_with_its_cause(name, configure):
     (torch.save if name.endswith(".bin") else save_file)(stored, file)
     whole = file.read_bytes()
     for content, cause in (
-        (whole[: len(whole) // 2], "damaged or cut short"),
-        (b"", r"damaged or cut short \(0 bytes\)"),
+        (whole[: len(whole) // 2], "cut short or damaged"),
+        (b"", "empty"),
         (
             b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n",
             "a Git LFS pointer",
         ),
     ):
         file.write_bytes(content)
-        with pytest.raises(ValueError, match=f"The drafter's file {file} is {cause}"):
+        with pytest.raises(ValueError, match=f"The drafter's weights file {file} is {cause}"):
             check(config)
 
 

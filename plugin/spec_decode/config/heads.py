@@ -11,11 +11,11 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
+from ...checkpoints import load_weights
 from ...runtime import logger
 from .. import traits
 from . import head_settings, kinds
 from . import spec as draft_spec
-from .formats import files
 from .formats.base import EAGLE_WEIGHTS, HEAD_KINDS, check_hidden_size, check_layers_read, head_kind
 from .options import vllm_rule_setting
 
@@ -68,7 +68,7 @@ def _is_eagle(name: str) -> bool:
     stored = [*Path(name).glob("*.safetensors")] or [*Path(name).glob("pytorch_model*.bin")]
     if not stored:  # They have not been downloaded.
         return "eagle" in name.lower()
-    return any(EAGLE_WEIGHTS & files.load(it, it.suffix != ".bin").keys() for it in stored)
+    return any(EAGLE_WEIGHTS & load_weights(it, it.suffix != ".bin").keys() for it in stored)
 
 
 def configure(spec: SpeculativeConfig, head: Head) -> None:

@@ -12,9 +12,9 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
+from ...checkpoints import load_weights
 from ..config.formats import Format
 from ..config.formats.base import Shapes
-from ..config.formats.files import load
 
 FIX = "Download it again, or correct its config.json"
 
@@ -69,7 +69,8 @@ def _read(loader: DefaultModelLoader, draft: ModelConfig) -> Shapes:
         ) from error
     shapes: Shapes = {}
     for file in files:
-        shapes |= {name: tuple(it.shape) for name, it in load(Path(file), is_safetensors).items()}
+        tensors = load_weights(Path(file), is_safetensors)
+        shapes |= {name: tuple(it.shape) for name, it in tensors.items()}
     return shapes
 
 

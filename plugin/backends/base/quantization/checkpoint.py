@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ....checkpoints import load_weights
 from ....runtime import with_progress
-from ....spec_decode.config.formats.files import load
 from .readers import Matrix, Scheme, Stored, misfit, stacked_mxfp4
 
 # A layer that has one of these is quantized.
@@ -109,5 +109,5 @@ class Checkpoint:
 
     def _open(self, file: str) -> dict[str, Tensor]:
         if file not in self.opened:
-            self.opened[file] = load(Path(file), self.is_safetensors, self.role)
+            self.opened[file] = load_weights(Path(file), self.is_safetensors, self.role)
         return self.opened[file]

@@ -8,9 +8,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ....checkpoints import load_weights
 from .. import kinds
 from ..head_settings import AUX_LAYERS
-from . import files
 from .pard import Pard
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class Pard2(Pard):
                 f"The PARD-2 drafter {draft.model} lacks {PROJECTION_FILE}. Download it again, or "
                 f"{WITHOUT_FEATURES}."
             ) from error
-        stored, width = files.load(Path(file), is_safetensors=False), draft.get_hidden_size()
+        stored, width = load_weights(Path(file), is_safetensors=False), draft.get_hidden_size()
         shapes = {"weight": (width, self.feature_size)} | (
             {"bias": (width,)} if self.has_bias else {}
         )
