@@ -5,7 +5,7 @@ import torch
 
 from tests.ut import op_cases
 from vllm_volley import ops
-from vllm_volley.backends.cpu import layers
+from vllm_volley.patch import ledger, sigmoid
 
 pytestmark = [
     pytest.mark.usefixtures("instruction_set"),
@@ -92,7 +92,7 @@ def test_a_recurrent_row_is_the_same_in_a_prompt_and_after_rejected_drafts(dtype
 
 
 def test_a_sigmoid_does_not_depend_on_the_place_in_its_tensor(dtype):
-    layers.install()
+    ledger.apply("cpu", process="worker", patches=(sigmoid.PATCH,))
     x = 4 * op_cases.randn(dtype, 3000)
     assert torch.equal(x.sigmoid(), torch.cat([part.sigmoid() for part in x.split(3)]))
     torch.testing.assert_close(x.sigmoid(), (0.5 + 0.5 * (x.double() / 2).tanh()).to(dtype))

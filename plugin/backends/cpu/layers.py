@@ -1,7 +1,6 @@
 """Norm, activation and rotary layers on the CPU kernels. Rarer variants stay vLLM's."""
 
 import functools
-import warnings
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3Rotary
 from ...ops.cpu import twins
 from .experts import CpuExperts
 from .recurrent import CpuQwenGatedDeltaNetAttention, CpuShortConv
-
-_aten = torch.library.Library("aten", "IMPL")
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -74,12 +71,6 @@ class CpuLlama3RotaryEmbedding(CpuRotaryEmbedding, Llama3RotaryEmbedding):
     """Differs only in its table."""
 
 
-def _sigmoid(x: Tensor) -> Tensor:
-    """torch's own rounds a tensor's last elements differently, which its `exp` does not."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return wide.neg().exp_().add_(1).reciprocal_().to(torch.result_type(x, 1.0))
-
-
 @functools.cache
 def install() -> None:
     for layer in (
@@ -93,6 +84,3 @@ def install() -> None:
     CustomOp.register_oot(CpuExperts, name="UnquantizedFusedMoEMethod")
     for layer in (CpuQwenGatedDeltaNetAttention, CpuShortConv):
         PluggableLayer.register_oot(layer, name=layer.__name__.removeprefix("Cpu"))
-    # Models call it directly, for their gates and routers. torch warns of any replacement.
-    with warnings.catch_warnings(action="ignore"):
-        _aten.impl("sigmoid", _sigmoid, "CPU")
