@@ -1,8 +1,9 @@
 """Gives triton-ascend the names and syntax that vLLM takes from a newer Triton.
 
 vLLM imports them before any general plugin loads, so the platform's entry point applies this, not
-the ledger. Each shim tests for its own gap: releases differ, and on aarch64 a release is installed
-over a newer Triton, whose leftover files exist but do not import.
+the ledger. Every release needs the first shim, and 3.2.x needs them all. Each tests for its own
+gap, since on aarch64 a release is installed over a newer Triton, whose leftover files exist but do
+not import.
 """
 
 import ast
@@ -26,11 +27,10 @@ def _use_ascends_libdevice() -> None:
     """The common `libdevice` has only empty functions, which this backend does not fill in."""
     from triton.language import extra
 
-    for package in (f"{extra.__name__}.cann", f"{extra.__name__}.ascend"):  # The second is 3.2.0's.
-        if package in sys.modules or find_spec(package):
-            libdevice = importlib.import_module(f"{package}.libdevice")
-            sys.modules[f"{extra.__name__}.libdevice"] = extra.libdevice = libdevice
-            return
+    package = f"{extra.__name__}.cann"
+    if package in sys.modules or find_spec(package):
+        libdevice = importlib.import_module(f"{package}.libdevice")
+        sys.modules[f"{extra.__name__}.libdevice"] = extra.libdevice = libdevice
 
 
 def _add_aggregate() -> None:

@@ -202,17 +202,13 @@ print(libdevice.__name__, hasattr(gluon, "jit"), *(it.__module__.split(".")[0] f
 """
 
 
-def test_the_shims_supply_every_name_to_3_2_0(triton_ascend):
-    result = python(SHIMS, PYTHONPATH=str(triton_ascend))
-    expected = "triton.language.extra.ascend.libdevice False vllm_volley vllm_volley\n"
-    assert result.stdout == expected, result.stderr
-
-
-def test_the_shims_supply_them_to_a_later_release_over_a_newer_triton(triton_ascend, tmp_path):
-    """From 3.2.1 the folder is `cann`, and on aarch64 a newer Triton's `experimental` remains."""
+@pytest.mark.parametrize("over_a_newer_triton", [False, True])
+def test_the_shims_supply_every_name_to_3_2_1(over_a_newer_triton, triton_ascend, tmp_path):
+    """3.2.1 is not on PyPI. It has the gaps of 3.2.0, whose folder `ascend` it calls `cann`."""
     subprocess.run(["cp", "-rs", triton_ascend / "triton", tmp_path], check=True)
-    newer = Path(find_spec("triton").origin).parent
-    shutil.copytree(newer / "experimental", tmp_path / "triton/experimental")
+    if over_a_newer_triton:  # As on aarch64, where that one's `experimental` remains.
+        newer = Path(find_spec("triton").origin).parent
+        shutil.copytree(newer / "experimental", tmp_path / "triton/experimental")
     shutil.copytree(triton_ascend / "triton/language/extra/ascend", tmp_path / "extra/cann")
     result = python(SHIMS, "cann", tmp_path / "extra", PYTHONPATH=f"{tmp_path}:{triton_ascend}")
     expected = "triton.language.extra.cann.libdevice False vllm_volley vllm_volley\n"

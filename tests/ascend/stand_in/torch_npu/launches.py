@@ -5,6 +5,7 @@ A kernel of vLLM's, or the backend's replacement for it, runs as its NumPy twin,
 """
 
 import functools
+import importlib
 import inspect
 import runpy
 import sys
@@ -86,7 +87,12 @@ def _on_the_npu(interpret):
     return run
 
 
-if triton.__version__ != "3.2.0":  # That is triton-ascend, which is here only to compile.
+if triton.__version__ == "3.2.0":  # That is triton-ascend, which is here only to compile.
+    # The releases that Volley supports call this package `cann`.
+    for suffix in ("", ".libdevice"):
+        module = importlib.import_module(f"triton.language.extra.ascend{suffix}")
+        sys.modules[f"triton.language.extra.cann{suffix}"] = module
+else:
     from triton.runtime.interpreter import InterpretedFunction
 
     runpy.run_path(str(TESTS / "triton_interpreter.py"))["patch_the_language_once_a_launch"]()
