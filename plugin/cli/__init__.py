@@ -53,7 +53,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
         "--drafts",
         type=_count,
         metavar="K",
-        help="the most drafts a step (default: the drafter's own)",
+        help="the most drafts a step (default: as when serving; it varies by drafter and device)",
     )
     add("--prompts", type=Path, metavar="FILE", help="default: eight built-in ones")
     add("--limit", type=_count, metavar="N", help="use only the first prompts")

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -212,6 +213,17 @@ def test_flags_reach_the_engine(start):
         "revision": "v2",
         "enable_prefix_caching": False,
     }
+
+
+def test_without_drafts_k_is_left_to_the_engine_and_the_help_names_no_number(start, capsys):
+    with pytest.raises(Loading) as loading:
+        start("--draft target")
+    assert loading.value.args[0]["speculative_config"] == {"method": "volley", "model": "target"}
+    with pytest.raises(SystemExit):
+        cli.parse(["bench", "--help"])
+    (text,) = re.findall(r"^  --drafts K(.*?)^  --", capsys.readouterr().out, re.M | re.S)
+    assert "default: as when serving" in " ".join(text.split())
+    assert not re.search(r"\d", text)
 
 
 @pytest.mark.parametrize(
