@@ -2,28 +2,29 @@
 
 import faulthandler
 import functools
-import json
-import sys
 import traceback
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import torch
 
 from .. import envs, ops, runtime
 from ..backends import selection
 from ..ops.self_tests import SELF_TESTS, Mismatch
-from .doctor import REPORT_IT, Finding
+from .doctor import REPORT_IT, TIME_LIMIT, Finding, Started
 
-# A device that hangs never returns, so the process ends when a check has taken this many seconds.
-TIME_LIMIT = 300
 STDERR = 2
 
 
-class Started(Finding):
-    """Announces a check. It reaches the report only if the process ends before the check does."""
+def run(args: Namespace) -> Iterator[Finding]:
+    """The findings of `check`. It ends this process if an announced check does not return."""
+    for finding in check(args):
+        faulthandler.cancel_dump_traceback_later()
+        if isinstance(finding, Started):
+            faulthandler.dump_traceback_later(TIME_LIMIT, exit=True, file=STDERR)
+        yield finding
 
 
 def check(args: Namespace) -> Iterator[Finding]:
@@ -165,8 +166,8 @@ def _ascend(args: Namespace) -> Iterator[Finding]:
     source, variants = _ascend_variants(args)
     yield Finding("ops", "torch_npu", f"{len(variants)} variants, {source}")
     for variant in variants:
-        run = functools.partial(variant.run, device)
-        yield from _self_test(variant.check.__name__, variant.describe(), run)
+        passes = functools.partial(variant.run, device)
+        yield from _self_test(variant.check.__name__, variant.describe(), passes)
 
     count = args.tensor_parallel_size * args.data_parallel_size
     if count > visible:
@@ -196,25 +197,3 @@ def _ascend_variants(args: Namespace) -> tuple[str, list[Any]]:
         return "at common sizes, since the models could not be built", list(variants.typical())
     found = [variants.of_model(it, of.dtype, of.get_vocab_size()) for it, of in models]
     return "from the models' layers", list(dict.fromkeys(it for each in found for it in each))
-
-
-def write(findings: Iterable[Finding], file: TextIO) -> None:
-    """A line for each. At every moment the file is a true report, should the process end there."""
-    for finding in findings:
-        faulthandler.cancel_dump_traceback_later()
-        file.truncate()  # It drops the announcement of a check that has now ended.
-        start = file.tell()
-        if is_announcement := isinstance(finding, Started):
-            ending = f"the process crashed here, or hung for {TIME_LIMIT} seconds"
-            finding = finding._replace(
-                detail=f"{finding.detail}; {ending}", ok=False, fix=REPORT_IT
-            )
-        print(json.dumps(finding), file=file, flush=True)
-        if is_announcement:
-            file.seek(start)
-            faulthandler.dump_traceback_later(TIME_LIMIT, exit=True, file=STDERR)
-
-
-if __name__ == "__main__":
-    with open(sys.argv[1], "w") as found:
-        write(check(Namespace(**json.loads(sys.argv[2]))), found)

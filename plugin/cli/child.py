@@ -1,8 +1,8 @@
 """Runs a generator in a process of its own, and leaves no process behind.
 
-An engine needs one: its memory is free again afterwards, a crash in torch or a driver can be
-reported, and vLLM's workers do not import the `volley` script again. This module needs only the
-standard library.
+Engines and the doctor's checks run in one: its memory is free again afterwards, a crash in torch or
+a driver can be reported, and vLLM's workers do not import the `volley` script again. This module
+needs only the standard library.
 """
 
 import os

@@ -7,7 +7,6 @@ import os
 import platform
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
@@ -15,9 +14,15 @@ from typing import NamedTuple
 
 from .. import releases
 from ..backends.ascend import stack
+from . import child
 
 FORMAT = 1
 REPORT_IT = "Send this report to Volley's maintainers"
+# Starts the detail of a check that could not be made. That is no failure, and no pass either.
+NOT_CHECKED = "not checked"
+CHECKS = f"{__package__}.checks:run"
+# A device that hangs never returns, so the child ends when a check has taken this many seconds.
+TIME_LIMIT = 300
 
 
 class Finding(NamedTuple):
@@ -27,6 +32,10 @@ class Finding(NamedTuple):
     ok: bool = True
     # For a failure whose detail does not end in its own.
     fix: str = ""
+
+
+class Started(Finding):
+    """Announces a check. It reaches the report only if the process ends before the check does."""
 
 
 def run(args: argparse.Namespace) -> int:
@@ -90,27 +99,25 @@ def _ascend_stack() -> Iterator[Finding]:
 
 def _in_a_child(args: argparse.Namespace) -> Iterator[Finding]:
     """A broken torch or driver can end a process outright, and the report must outlive that."""
-    with tempfile.NamedTemporaryFile("r") as found:
-        child = subprocess.run(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                f"{__package__}.checks",
-                found.name,
-                json.dumps(vars(args)),
-            ],
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        )
-        yield from (Finding(*json.loads(line)) for line in found)
-    if child.returncode:
-        last = [line for line in child.stderr.splitlines() if line.strip()][-1:]
-        detail = " ".join([f"The checks stopped with status {child.returncode}.", *last])
-        fix = f"Check that `python -c 'import torch, vllm'` works. If it does: {REPORT_IT.lower()}"
-        yield Finding("backend", "checks", detail, False, fix)
+    latest: Finding | None = None
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            with child.running(CHECKS, args, stdout=subprocess.DEVNULL, stderr=log) as findings:
+                for latest in findings:
+                    if not isinstance(latest, Started):
+                        yield latest
+            return
+        except child.Crashed as crash:
+            log.seek(0)
+            last = [line.strip() for line in log if line.strip()][-1:]
+            detail = " ".join([f"The checks stopped with status {crash.status}.", *last])
+        except ValueError as error:
+            detail = f"The checks stopped with an error. {error}"
+    if isinstance(latest, Started):
+        ending = f"the process crashed here, or hung for {TIME_LIMIT} seconds"
+        yield Finding(latest.section, latest.name, f"{latest.detail}; {ending}", False, REPORT_IT)
+    fix = f"Check that `python -c 'import torch, vllm'` works. If it does: {REPORT_IT.lower()}"
+    yield Finding("backend", "checks", detail, False, fix)
 
 
 def _without_secrets(text: str) -> str:
@@ -124,6 +131,8 @@ def _without_secrets(text: str) -> str:
 def _verdict(findings: list[Finding], target: str | None) -> str:
     failed = [finding for finding in findings if not finding.ok]
     if not failed:
+        if unchecked := [it.name for it in findings if it.detail.startswith(NOT_CHECKED)]:
+            return f"No check failed. Not checked: {', '.join(unchecked)}."
         return "Every check passed." + f" An engine for {target} should start." * bool(target)
     causes = (f"  {it.name}: {it.detail}" + f" {it.fix}." * bool(it.fix) for it in failed)
     return "\n".join([f"{len(failed)} of {len(findings)} checks failed:", *causes])

@@ -5,15 +5,15 @@ Layers refuse what their backend cannot run as they are built, so this meets the
 
 import contextlib
 import importlib
-import re
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import HashStore, ProcessGroup
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_any_only, tree_map_only
 from vllm.config import ModelConfig, VllmConfig, replace, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader import get_model_loader
@@ -23,8 +23,9 @@ from .. import backends
 from ..backends import selection
 from ..spec_decode.config import spec as draft_spec
 
-# In torch's errors for an operation that cannot run without data.
-NEEDS_DATA = re.compile(r"\bmeta (tensors?|device|and)\b|(device|and) meta\b|'Meta'", re.IGNORECASE)
+
+class NeedsData(RuntimeError):
+    """An operation failed only because the dry run's weights hold no values."""
 
 
 class _Group(parallel_state.GroupCoordinator):
@@ -44,6 +45,37 @@ class _WeightsOnMeta(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         on_meta = {"device": "meta"} if func in (torch.empty, torch.zeros, torch.ones) else {}
         return func(*args, **(kwargs or {}) | on_meta)
+
+
+class DetectMissingData(TorchFunctionMode):
+    """Raises `NeedsData` for an operation that fails on blank weights, but runs on real zeros.
+
+    Any other error, such as a wrong shape, would stop an engine too, and is raised as it is.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except Exception as error:
+            if _runs_on_zeros(func, (args, kwargs or {})):
+                raise NeedsData(str(error)) from error
+            raise
+
+
+def _runs_on_zeros(func: Any, arguments: Any) -> bool:
+    def filled(x: Tensor) -> Tensor:
+        if not x.is_meta:
+            return x
+        return torch.zeros_like(x, device="cpu", requires_grad=x.requires_grad)
+
+    if not tree_any_only(Tensor, lambda x: x.is_meta, arguments):
+        return False
+    try:
+        args, kwargs = tree_map_only(Tensor, filled, arguments)
+        func(*args, **kwargs)
+    except Exception:
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -86,5 +118,5 @@ def build_drafter(config: VllmConfig) -> nn.Module:
 
 
 def _build(config: VllmConfig, model: ModelConfig, prefix: str) -> nn.Module:
-    with set_default_torch_dtype(model.dtype), _WeightsOnMeta():
+    with set_default_torch_dtype(model.dtype), DetectMissingData(), _WeightsOnMeta():
         return get_model_loader(config.load_config).create_model(config, model, prefix)

@@ -23,7 +23,7 @@ from ..spec_decode.config import heads
 from ..spec_decode.config import spec as draft_spec
 from ..spec_decode.worker import weights
 from . import dry_run, engine
-from .doctor import Finding
+from .doctor import NOT_CHECKED, Finding
 
 WEIGHT_FILES = (".safetensors", ".bin", ".pt")
 SIZES = ("tensor_parallel_size", "data_parallel_size", "max_model_len")
@@ -100,8 +100,8 @@ def _failure(name: str, error: Exception) -> Finding:
         problem = " ".join(part["msg"].removeprefix("Value error, ") for part in error.errors())
     detail = " ".join(" ".join([problem, *getattr(error, "__notes__", ())]).split())
     # A layer that computes with its weights cannot be built without them, yet it may run.
-    if isinstance(error, RuntimeError) and dry_run.NEEDS_DATA.search(problem):
-        return Finding("models", name, f"not checked: {detail}")
+    if isinstance(error, dry_run.NeedsData):
+        return Finding("models", name, f"{NOT_CHECKED}: {detail}")
     return Finding("models", name, detail, ok=False)
 
 
@@ -122,9 +122,10 @@ def _weights(role: str, model: ModelConfig, load: Callable[[], None]) -> Finding
     """Checks the files that are in a local folder. It downloads none."""
     name = f"{role}'s weights"
     if not any(file.suffix in WEIGHT_FILES for file in Path(model.model).glob("*")):
-        return Finding("models", name, "not checked: they are not in a local folder")
+        return Finding("models", name, f"{NOT_CHECKED}: they are not in a local folder")
     try:
-        load()
+        with dry_run.DetectMissingData():
+            load()
     except Exception as error:
         return _failure(name, error)
     return Finding("models", name, "fit its config")

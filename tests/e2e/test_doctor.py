@@ -151,6 +151,31 @@ def test_a_layer_that_reads_its_weights_as_it_is_built_is_reported_as_unchecked(
     assert (last.name, last.ok, last.detail[:12]) == ("layers", True, "not checked:")
 
 
+def refuses_meta_tensors():
+    raise RuntimeError("This layer refuses meta tensors, and any others")
+
+
+@cpu_only
+@pytest.mark.parametrize("fault", [refuses_meta_tensors, lambda: torch.ones(2).item()])
+def test_a_layer_that_would_fail_with_its_weights_too_fails_whatever_its_error_says(
+    fault, tmp_path, monkeypatch
+):
+    from vllm.model_executor.models import llama
+
+    monkeypatch.setattr(llama.LlamaMLP, "__init__", lambda *_, **__: fault())
+    last = findings(make(tmp_path))[-1]
+    assert (last.name, last.ok) == ("layers", False)
+
+
+@cpu_only
+def test_a_loader_that_reads_a_blank_weight_is_reported_as_unchecked(tmp_path, monkeypatch):
+    from vllm.model_executor.models import llama
+
+    monkeypatch.setattr(llama.LlamaModel, "load_weights", lambda it, _: it.norm.weight.tolist())
+    (found,) = (it for it in findings(make(tmp_path)) if it.name == "target's weights")
+    assert (found.ok, found.detail[:12]) == (True, "not checked:")
+
+
 @cpu_only
 def test_an_accelerator_needs_the_share_of_its_memory_that_vllm_takes(tmp_path, monkeypatch):
     from vllm_volley.cli import fit

@@ -1,11 +1,9 @@
 """Each kind of failure that `volley doctor` finds."""
 
 import json
-import multiprocessing
 import os
 import re
 import subprocess
-import time
 from argparse import Namespace
 
 import pytest
@@ -56,25 +54,42 @@ def test_a_failed_build_is_reported_with_its_place_and_what_the_compiler_printed
     assert re.search(r"RuntimeError at test_doctor.py:\d+ .* did not build .* no rt.h", problem)
 
 
+ENDING_CHECKS = """
+import os, time
+from vllm_volley.cli import checks
+
+def check(ending):
+    yield from checks._self_test("first", "a kernel", lambda: True)
+    if ending == "error":
+        raise OSError("libdriver.so is missing")
+    checks.TIME_LIMIT = 0.1 if ending == "hang" else 600
+    end = (lambda: time.sleep(600)) if ending == "hang" else (lambda: os._exit(1))
+    yield from checks._self_test("second", "heads=6", end)
+
+checks.check, run = check, checks.run
+"""
+
+
+@pytest.fixture
+def ended_by(tmp_path, monkeypatch):
+    (tmp_path / "ending_checks.py").write_text(ENDING_CHECKS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(doctor, "CHECKS", "ending_checks:run")
+    return doctor._in_a_child
+
+
 @pytest.mark.parametrize("ending", ["crash", "hang"])
-def test_the_report_names_the_check_in_which_the_process_ended(ending, tmp_path):
-    def findings():
-        yield from checks._self_test("first", "a longer description " * 20, lambda: True)
-        checks.TIME_LIMIT = 0.1 if ending == "hang" else 600
-        end = (lambda: time.sleep(600)) if ending == "hang" else (lambda: os._exit(1))
-        yield from checks._self_test("second", "heads=6", end)
-
-    def child():
-        with open(tmp_path / "found", "w") as file:
-            checks.write(findings(), file)
-
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    lines = (tmp_path / "found").read_text().splitlines()
-    first, second = (Finding(*json.loads(line)) for line in lines)
-    assert (first.ok, second.ok, second.name) == (True, False, "second")
+def test_the_report_names_the_check_in_which_the_process_ended(ending, ended_by):
+    first, second, last = ended_by(ending)
+    assert (first.ok, second.ok, second.name, last.ok) == (True, False, "second", False)
     assert second.detail.startswith("heads=6; the process crashed here, or hung")
+    assert last.detail.startswith("The checks stopped with status 1.")
+
+
+def test_an_error_between_checks_is_reported_after_what_was_found(ended_by):
+    first, last = ended_by("error")
+    assert (first.ok, last.ok) == (True, False)
+    assert last.detail.endswith("libdriver.so is missing")
 
 
 @pytest.mark.parametrize(
@@ -117,6 +132,13 @@ def test_the_report_leads_with_the_verdict_and_lists_patches_only_on_request(mon
     assert re.match(r"1 of \d+ checks failed:\n  layers: Why. Fix.\n", report(ok=False))
     assert "applied" not in report()
     assert f"{'a' * 40}  applied" in report("--patches")
+
+
+def test_the_verdict_promises_no_start_when_something_was_not_checked(monkeypatch, capsys):
+    found = [Finding("models", "layers", "not checked: it reads a weight")]
+    monkeypatch.setattr(doctor, "_in_a_child", lambda _: found)
+    assert cli.main(["doctor", "model"]) == 0
+    assert capsys.readouterr().out.startswith("No check failed. Not checked: layers.\n")
 
 
 @pytest.mark.parametrize("method", ["volley", "draft_model", "ngram"])
