@@ -11,7 +11,7 @@ from vllm_volley.releases import KNOWN, SUPPORTED
 from vllm_volley.spec_decode import transport
 
 ROOT = Path(__file__).parents[2]
-MANUAL = "docs/deploying.md"
+MANUAL = "docs/serving/deploying.md"
 # What Prometheus appends to the name of each kind of metric.
 SUFFIXES = {"gauge": [""], "counter": ["_total"], "histogram": ["_bucket", "_count", "_sum"]}
 
@@ -34,9 +34,14 @@ def exported_series():
     return {name + suffix for kind, name in metrics for suffix in SUFFIXES[kind]}
 
 
-@pytest.mark.parametrize("path", ["deploy/grafana.json", MANUAL])
-def test_queries_name_only_series_that_a_server_exports(path):
-    assert set(find(r"vllm:\w+", path)) - exported_series() == set()
+@pytest.mark.parametrize(
+    ("path", "queries"),
+    [("deploy/grafana.json", ".+"), ("docs/serving/monitoring.md", "```promql(.*?)```")],
+)
+def test_queries_name_only_series_that_a_server_exports(path, queries):
+    named = set(re.findall(r"vllm:\w+", "".join(find(queries, path))))
+    assert named
+    assert named - exported_series() == set()
 
 
 def test_the_dashboard_plots_each_of_volleys_metrics():

@@ -11,7 +11,9 @@ IN_ENGINE_TESTS = {"Llama", "DeepSeek-V2"}
 
 
 def test_the_table_says_yes_to_just_the_families_that_are_tested():
-    rows = re.findall(r"\| (.+?) \| (Yes|No) \| (Yes|No) \|", (ROOT / "docs/models.md").read_text())
+    rows = re.findall(
+        r"\| (.+?) \| (Yes|No) \| (Yes|No) \|", (ROOT / "docs/reference/models.md").read_text()
+    )
     decoders = {name.split(",")[0] for name in families.DECODERS} - {"Mistral"}
     on_ascend = {name.split(",")[0] for name in families.DECODERS_ON_ASCEND} | IN_ENGINE_TESTS
     assert {name for name, cpu, _ in rows if cpu == "Yes"} == {*families.FAMILIES, *decoders}
