@@ -61,7 +61,9 @@ def test_serve_speculates_and_reports_its_k(written, tmp_path):
         request = urllib.request.Request(f"{url}/v1/completions", body, headers)
         assert json.loads(fetch(request))["usage"]["completion_tokens"] == 40
         assert metric(url, "spec_decode_num_accepted_tokens_total") > 0
-        assert metric(url, "volley_num_drafts") in range(16)
+        # The clock decides whether drafting pays. If it does, a trimmed K is the default ceiling.
+        k, gain = (metric(url, f"volley_{name}") for name in ("num_drafts", "estimated_gain"))
+        assert (k, gain) == (0, 1) or (k == 15 and 1 <= gain <= 1 + k)
 
         race = [sys.executable, ROOT / "benchmarks/race.py", f"One={url}", f"Two={url}/v1"]
         (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "Hello"}')
