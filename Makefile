@@ -82,7 +82,7 @@ setup-oldest:
 	$(MAKE) setup VLLM=$(OLDEST) VENV=.venv-$(OLDEST)
 
 ifeq ($(VOLLEY_BACKEND),ascend)
-# On the machine's own stack, as docs/ascend-install.md sets it up.
+# On the machine's own stack, as docs/hardware/ascend-install.md sets it up.
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*)
 	$(PYTHON) -m venv --system-site-packages $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[ascend,dev]'

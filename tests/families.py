@@ -1,4 +1,4 @@
-"""Tiny models of the families in docs/models.md, saved in the form in which each is published."""
+"""Tiny models of the families in docs/reference/models.md, saved as each is published."""
 
 import json
 from pathlib import Path

@@ -11,7 +11,7 @@ permissions:
 
 jobs:
   npu:
-    # The runner's own environment has the stack of docs/ascend-install.md, with set_env.sh sourced.
+    # The runner's own environment has the stack of docs/hardware/ascend-install.md, with set_env.sh sourced.
     # That includes vLLM 0.35: `make` installs no vLLM here, and the backend refuses any other.
     runs-on: [self-hosted, linux, ascend]
     timeout-minutes: 120

@@ -40,7 +40,7 @@ jobs:
             pip install "vllm==${tag#v}"
           fi
           pip install --editable '.[dev]'
-      - name: Check all that Volley relies on in vLLM (docs/vllm.md)
+      - name: Check all that Volley relies on in vLLM (docs/contributing/vllm.md)
         run: python -m tools.contract
       - name: Compare Volley's versions of vLLM's kernels with the originals
         if: ${{ !cancelled() && steps.install.outcome == 'success' }}

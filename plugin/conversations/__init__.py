@@ -1,4 +1,4 @@
-"""Reads prompt files, for `volley adapt` and `volley bench`. See docs/prompt-files.md."""
+"""Reads prompt files, for `volley adapt` and `bench`. See docs/reference/prompt-files.md."""
 
 import itertools
 import sys

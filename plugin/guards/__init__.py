@@ -1,4 +1,4 @@
-"""Keeps one request from stalling or ending the engine for everyone. See docs/limits.md."""
+"""Keeps one request from stalling or ending the engine for all. See docs/reference/limits.md."""
 
 from vllm.exceptions import VLLMValidationError
 

@@ -1,4 +1,4 @@
-"""Everything in vLLM that Volley relies on, as declared in this folder. See docs/vllm.md.
+"""Everything in vLLM that Volley relies on, as declared here. See docs/contributing/vllm.md.
 
 `declared.txt` describes the newest supported release. An older one has a file of its differences.
 """

@@ -92,7 +92,7 @@ def test_a_killed_worker_fails_open_requests_and_ends_every_rank(experts, drafte
 
 @cpu_only
 def test_two_machines_give_the_answers_of_one_and_end_together(drafter, tmp_path):
-    """These are the commands in docs/parallelism.md."""
+    """These are the commands in docs/serving/parallelism.md."""
     target = add_tokenizer(make_tiny(tmp_path, **LONG))
     with two_machines() as machines, contextlib.ExitStack() as stack:
         head, servers = machines[0], []
