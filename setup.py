@@ -46,7 +46,7 @@ def cpu_libraries() -> list[Extension]:
 
 
 def accelerator_libraries() -> list[Extension]:
-    """They are optional: without one the Triton twins run, and start-up says so."""
+    """They are optional: without one the Triton kernels run, and start-up says so."""
     return [
         Extension(f"vllm_volley.ops.{name}._kernels", [], optional=True, py_limited_api=True)
         for name, builder in BUILDERS.items()

@@ -53,7 +53,7 @@ def replay_seconds(jobs: dict[str, Job], calls: int = 5, repeats: int = 15) -> d
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def copies(twins: Any, timer: Timer, device: str, total: int = 1 << 30) -> list[Figure]:
+def copies(implementations: Any, timer: Timer, device: str, total: int = 1 << 30) -> list[Figure]:
     old, new = torch.empty(2, total, dtype=torch.uint8, device=device)
     mixes = {f"{kib} KiB": [kib << 10] * ((total >> 10) // kib) for kib in (4, 64, 1024)}
     mixes["one half and the rest 64 KiB"] = [total // 2] + [1 << 16] * (total >> 17)
@@ -62,7 +62,7 @@ def copies(twins: Any, timer: Timer, device: str, total: int = 1 << 30) -> list[
         sizes = torch.tensor(pieces, device=device)
         starts, order = sizes.cumsum(0) - sizes, torch.randperm(len(sizes), device=device)
         addresses = old.data_ptr() + starts, new.data_ptr() + starts
-        jobs[name] = partial(twins.batch_memcpy, *(x[order] for x in (*addresses, sizes)))
+        jobs[name] = partial(implementations.batch_memcpy, *(x[order] for x in (*addresses, sizes)))
     took = timer(jobs)
     return [
         (f"batch_memcpy, {name}: speed / one copy's", took["peer"] / took[name], target)
@@ -72,7 +72,7 @@ def copies(twins: Any, timer: Timer, device: str, total: int = 1 << 30) -> list[
 
 
 def verification(
-    twins: Any, timer: Timer, device: str, num_reqs: int = 64, vocab_size: int = 128256
+    implementations: Any, timer: Timer, device: str, num_reqs: int = 64, vocab_size: int = 128256
 ) -> list[Figure]:
     from tests.kernels.cases import verify_arguments
     from vllm_volley import ops
@@ -85,25 +85,33 @@ def verification(
             for name, value in made.items()
         }
         jobs = {
-            "twin": partial(twins.verify, **given),
+            "implementation": partial(implementations.verify, **given),
             "reference": partial(ops.verify.reference, **given),
             "copy": partial(torch.empty_like(given["logits"]).copy_, given["logits"]),
         }
         took = timer(dict(jobs))
         # A copy moves each byte twice, and verification once.
         figures += [
-            (f"{rule} verification: bandwidth / a copy's", took["copy"] / 2 / took["twin"], 0.8),
-            (f"{rule} verification: speed / the reference's", took["reference"] / took["twin"], 3),
+            (
+                f"{rule} verification: bandwidth / a copy's",
+                took["copy"] / 2 / took["implementation"],
+                0.8,
+            ),
+            (
+                f"{rule} verification: speed / the reference's",
+                took["reference"] / took["implementation"],
+                3,
+            ),
         ]
     return figures
 
 
-def drafting(twins: Any, timer: Timer, device: str, **shape: int) -> list[Figure]:
+def drafting(implementations: Any, timer: Timer, device: str, **shape: int) -> list[Figure]:
     from made_drafter import MadeDrafter
 
     figures: list[Figure] = []
     for num_reqs in (1, 16):
-        drafter = MadeDrafter(twins, num_reqs, device, **shape)
+        drafter = MadeDrafter(implementations, num_reqs, device, **shape)
         took = timer({"parallel": drafter.in_parallel, "sequential": drafter.in_sequence})
         name = f"8 drafts for {num_reqs}: sequential time / parallel ({took['parallel']:.2e} s)"
         figures.append((name, took["sequential"] / took["parallel"], None))
@@ -113,26 +121,26 @@ def drafting(twins: Any, timer: Timer, device: str, **shape: int) -> list[Figure
 def main() -> None:
     import_checkout()
     from tests.kernels import cases
-    from vllm_volley.ops import triton_twins
+    from vllm_volley.ops import triton_kernels
     from vllm_volley.ops.cuda import native
 
     builder = runpy.run_path(str(ROOT / "csrc/cuda/build.py"))
     if not torch.cuda.is_available():
         raise SystemExit("This needs an NVIDIA GPU, and torch finds none.")
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}", flush=True)
-    kinds: dict[str, Any] = {"Triton": triton_twins}
+    kinds: dict[str, Any] = {"Triton": triton_kernels}
     if nvcc := builder["find_compiler"]():
         with tempfile.TemporaryDirectory() as folder:
             builder["build"](nvcc, Path(folder, "kernels.so"))
             kinds = {"compiled": native.Library(f"{folder}/kernels.so")} | kinds
 
     problems = [] if nvcc else ["nvcc was not found, so only Triton ran. Set CUDACXX to one."]
-    for kind, twins in kinds.items():
+    for kind, implementations in kinds.items():
         print(f"\n{kind} kernels, launched and then replayed:", flush=True)
-        cases.check(cases.CASES + cases.LARGE, twins, "cuda")
-        cases.check(cases.CASES + cases.LARGE, twins, "cuda", cases.in_a_graph)
+        cases.check(cases.CASES + cases.LARGE, implementations, "cuda")
+        cases.check(cases.CASES + cases.LARGE, implementations, "cuda", cases.in_a_graph)
         for measure in (copies, verification, drafting):
-            for name, value, target in measure(twins, replay_seconds, "cuda"):
+            for name, value, target in measure(implementations, replay_seconds, "cuda"):
                 print(f"{value:6.2f}  {name}" + (f" (target {target})" if target else ""))
                 if kind == "compiled" and target and value < target:
                     problems.append(f"Missed: {name}.")

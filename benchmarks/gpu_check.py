@@ -25,15 +25,15 @@ import gpu_engines as engines
 ROOT = Path(__file__).resolve().parents[1]
 KINDS = "sequential,pard,pard2,p_eagle,mlp,n_gram,suffix"
 KINDS += ",eagle,eagle3,mtp,mtp_modules,dflash,dflash2,dspark"
-# Each race's peer and Volley's engine. They start together and then take turns; a third would not
-# fit in a GPU's memory. Then the most that each of Volley's times may be of the peer's.
-RACES = {
+# Each benchmark's peer and Volley's engine. They start together and then take turns; a third would
+# not fit in a GPU's memory. Then the most that each of Volley's times may be of the peer's.
+BENCHMARKS = {
     "sequential": ("draft_model", "sequential", {"step": 1, "start-up": 1.5}),
     "eagle3": ("vllm_eagle3", "eagle3", {"step": 1.03}),
     "parallel": ("draft_model", "parallel", {"draft": 0.25}),
     "plain": ("plain", "parallel", {"token": 1 / 0.97, "start-up": 1.5}),
 }
-PARTS = ("same_text", *RACES, "drafters", "kernels")
+PARTS = ("same_text", *BENCHMARKS, "drafters", "kernels")
 ROUNDS = 3
 # More than the rounding of bfloat16 can move a log-probability, on the same text.
 ROUNDING = 0.25
@@ -51,11 +51,13 @@ class Check:
         self.started, self.figures = time.monotonic(), {}
         self.say(f"Part: {part}")
         try:
-            self.attempt(part, partial(self.race, part) if part in RACES else getattr(self, part))
+            self.attempt(
+                part, partial(self.benchmark, part) if part in BENCHMARKS else getattr(self, part)
+            )
         finally:
             stop_processes()
-        if part in RACES:
-            self.compare(*RACES[part])
+        if part in BENCHMARKS:
+            self.compare(*BENCHMARKS[part])
 
     @property
     def seconds_left(self) -> float:
@@ -151,8 +153,8 @@ class Check:
             is_problem=num_wrong > 0 or acceptance < least,
         )
 
-    def race(self, part: str) -> None:
-        names = RACES[part][:2]
+    def benchmark(self, part: str) -> None:
+        names = BENCHMARKS[part][:2]
         processes = {name: self.process() for name in names}
         starts = {
             name: process.submit(engines.start, name, self.folder / f"{part}-{name}", self.sizes)
@@ -163,28 +165,28 @@ class Check:
             memory = "no graphs" if graph_bytes is None else f"graphs {graph_bytes >> 20} MiB"
             self.say(f"{name}: start-up {self.figures[f'{name} start-up']:.1f} s, {memory}")
 
-        def in_turns(measure: Callable[..., dict[str, float]], load: int) -> None:
+        def in_turns(measure: Callable[..., dict[str, float]], concurrency: int) -> None:
             rounds = [
-                {name: self.wait(it.submit(measure, load)) for name, it in processes.items()}
+                {name: self.wait(it.submit(measure, concurrency)) for name, it in processes.items()}
                 for _ in range(ROUNDS)
             ]
             for name in names:
                 for what in rounds[0][name]:
                     seconds = statistics.median(it[name][what] for it in rounds)
-                    self.figures[key := f"{name} {what} at {load}"] = seconds
+                    self.figures[key := f"{name} {what} at {concurrency}"] = seconds
                     self.say(f"{key}: {1e3 * seconds:.3f} ms")
 
-        if "token" in RACES[part][2]:
-            return in_turns(engines.time_tokens, self.sizes.loads[-1])
-        for load in self.sizes.loads:
-            in_turns(engines.time_steps, load)
+        if "token" in BENCHMARKS[part][2]:
+            return in_turns(engines.time_tokens, self.sizes.concurrencies[-1])
+        for concurrency in self.sizes.concurrencies:
+            in_turns(engines.time_steps, concurrency)
 
     def compare(self, peer_name: str, name: str, targets: dict[str, float]) -> None:
-        loads = {"start-up": [""], "token": [f" at {self.sizes.loads[-1]}"]}
+        suffixes = {"start-up": [""], "token": [f" at {self.sizes.concurrencies[-1]}"]}
         for ours, peer, most in (
-            (f"{name} {what}{load}", f"{peer_name} {what}{load}", most)
+            (f"{name} {what}{suffix}", f"{peer_name} {what}{suffix}", most)
             for what, most in targets.items()
-            for load in loads.get(what, [f" at {it}" for it in self.sizes.loads])
+            for suffix in suffixes.get(what, [f" at {it}" for it in self.sizes.concurrencies])
         ):
             if not {ours, peer} <= self.figures.keys():
                 self.say(f"{ours} / {peer}: not measured", is_problem=True)

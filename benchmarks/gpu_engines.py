@@ -18,7 +18,7 @@ class Sizes(NamedTuple):
     target: dict[str, Any]
     drafter: dict[str, Any]
     kv_cache_bytes: int
-    loads: tuple[int, ...]
+    concurrencies: tuple[int, ...]
     num_steps: int
     on_gpu: bool
 
@@ -35,7 +35,7 @@ REAL = Sizes(
     _qwen3(4096, 12288, 36, 32),
     _qwen3(1024, 3072, 28, 16, tie_word_embeddings=True),
     kv_cache_bytes=8 << 30,
-    loads=(1, 16, 48, 128),  # At K = 8, the last has more rows than any graph.
+    concurrencies=(1, 16, 48, 128),  # At K = 8, the last has more tokens than any graph.
     num_steps=20,
     on_gpu=True,
 )
@@ -43,7 +43,7 @@ SMALL = Sizes(
     _qwen3(64, 128, 8, 8, head_dim=16, vocab_size=512),
     _qwen3(32, 64, 1, 8, head_dim=16, vocab_size=512),
     kv_cache_bytes=1 << 26,
-    loads=(1, 4),
+    concurrencies=(1, 4),
     num_steps=3,
     on_gpu=False,
 )

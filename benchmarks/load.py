@@ -1,6 +1,6 @@
-"""Throughput against plain decoding at several loads, with a good drafter and a useless one.
+"""Throughput against plain decoding by concurrency, with a good drafter and a useless one.
 
-    python benchmarks/load.py PROMPTS.jsonl [--loads 1,4,16,32] [--max-tokens 64]
+    python benchmarks/load.py PROMPTS.jsonl [--concurrency 1,4,16,32] [--max-tokens 64]
 
 Three engines answer the same batches, prompts included. They take turns step by step, and each
 counts only its own time, so a machine whose speed drifts slows them alike. A pause is a step
@@ -77,9 +77,9 @@ def main() -> None:
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--loads", default="1,4,16,32")
+    parser.add_argument("--concurrency", default="1,4,16,32")
     parser.add_argument("--max-tokens", type=int, default=64)
-    parser.add_argument("--at-least", type=int, default=8, help="prompts at each load")
+    parser.add_argument("--at-least", type=int, default=8, help="prompts at each concurrency")
     args = parser.parse_args()
 
     def start(drafter: str | None) -> LLM:
@@ -98,16 +98,16 @@ def main() -> None:
     tokenizer = engines["plain"].get_tokenizer()
     chats = map(conversations.question, conversations.read(args.prompts))
     prompts = itertools.cycle([conversations.tokenize(tokenizer, chat) for chat in chats])
-    for load in map(int, args.loads.split(",")):
+    for concurrency in map(int, args.concurrency.split(",")):
         seconds, pause = dict.fromkeys(engines, 0.0), 0.0
-        for _ in range(-(-args.at_least // load)):
-            batch = list(itertools.islice(prompts, load))
+        for _ in range(-(-args.at_least // concurrency)):
+            batch = list(itertools.islice(prompts, concurrency))
             pause = max(pause, answer(engines, batch, args.max_tokens, seconds))
             for llm in engines.values():
                 llm.reset_prefix_cache()
         gains = [f"{name} {seconds['plain'] / seconds[name]:.3f}x" for name in ("good", "random")]
         figures = f"plain {seconds['plain']:.0f} s", *gains, f"longest pause {pause:.1f} steps"
-        print(f"{load:3} requests: {', '.join(figures)}", flush=True)
+        print(f"{concurrency:3} requests: {', '.join(figures)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ LENGTH = CONTEXT + 2 * BLOCK_SIZE
 class MadeDrafter:
     def __init__(
         self,
-        twins: Any,
+        implementations: Any,
         num_reqs: int,
         device: str,
         depth: int = 16,
@@ -26,7 +26,7 @@ class MadeDrafter:
         def made(*shape: int) -> Tensor:
             return torch.randn(shape, dtype=torch.bfloat16, device=device) * shape[-1] ** -0.5
 
-        self.twins, self.width, kv_width = twins, width, width // GROUP
+        self.implementations, self.width, kv_width = implementations, width, width // GROUP
         self.requests = torch.arange(num_reqs + 1, dtype=torch.int32, device=device)
         self.embedding, self.turns = made(vocab_size, width), made(LENGTH, 2, 1, HEAD_SIZE)
         sizes = [(width + 2 * kv_width, width), (width, width), (8 * width, width)]
@@ -37,7 +37,7 @@ class MadeDrafter:
         self.newest = torch.ones(num_reqs, dtype=torch.int64, device=device)
 
     def in_parallel(self) -> Tensor:
-        """As in the engine, the target's K + 1 rows come first."""
+        """As in the engine, the target's K + 1 tokens come first."""
         return self._pass(self.newest, CONTEXT, NUM_DRAFTS + 1, NUM_DRAFTS)
 
     def in_sequence(self) -> Tensor:
@@ -54,7 +54,7 @@ class MadeDrafter:
         written = ids, positions, sources, slots, small.new_empty(num_reqs), wanted
         old = small.new_ones(num_reqs * rows), small[:-1] * kept, small.new_full([num_reqs], kept)
         starts = small * rows, torch.full_like(tokens, first)
-        self.twins.lay_out_draft(
+        self.implementations.lay_out_draft(
             *written, *starts, *old, tokens, 0, 0, self.block_table, BLOCK_SIZE
         )
 

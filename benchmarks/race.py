@@ -1,8 +1,8 @@
-"""Races OpenAI-compatible servers on the same chat prompts, with greedy decoding.
+"""Benchmarks OpenAI-compatible servers on the same chat prompts, with greedy decoding.
 
     python benchmarks/race.py ['NAME=COMMAND with {port}' | NAME=URL] ... [--plot FILE]
 
-With no servers, it races Volley's plain decoding against its speculation. They take turns on each
+With no servers, it compares Volley's plain decoding with its speculation. They take turns on each
 batch, so a machine whose speed drifts slows them alike. One that this starts is suspended between
 its turns. Ratios are against the first, and benchmarks/prompts.md gives the prompts' sources.
 """
@@ -159,7 +159,7 @@ def main() -> None:
             contestant = contestants[name] = stack.enter_context(entered(command))
             asyncio.run(contestant.take_turn([{"prompt": "Name the months of the year."}], 24))
             contestant.answers, contestant.seconds = [], 0.0
-        for start in track(range(0, len(rows), args.concurrency), "Racing"):
+        for start in track(range(0, len(rows), args.concurrency), "Measuring"):
             for contestant in contestants.values():
                 batch = rows[start : start + args.concurrency]
                 asyncio.run(contestant.take_turn(batch, args.max_tokens))

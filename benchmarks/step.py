@@ -1,8 +1,8 @@
-"""A plain decoding step against the time to read the weights, and against one that scores drafts.
+"""A plain decoding step against the time to read the weights, and against one that verifies drafts.
 
     python benchmarks/step.py [--target TARGET | --qwen3-5] [--tokens 6] [--rounds 20]
 
-The three take turns. N-gram drafting fills the further rows, since it costs next to nothing.
+The three take turns. N-gram drafting fills the further tokens, since it costs next to nothing.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def read_rate(memory: torch.Tensor) -> float:
 
 
 def weight_bytes(target: str) -> int:
-    """In 16 bits. A tied head counts once, since a step reads few rows of the embedding table."""
+    """In 16 bits. A tied LM head counts once, since a step reads few of the embeddings."""
     with torch.device("meta"):
         return (
             2
@@ -92,7 +92,7 @@ def main() -> None:
     rate, one, share, ratio = map(statistics.median, zip(*rounds, strict=True))
     print(f"torch reads {rate / 1e9:.1f} GB/s")
     print(f"a plain step takes {one * 1e3:.0f} ms, and reads the weights at {share:.0%} of that")
-    print(f"scoring {args.tokens} tokens takes {ratio:.2f}x as long")
+    print(f"verifying {args.tokens} tokens takes {ratio:.2f}x as long")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
-# The longest that a load goes without a line in the log.
+# The longest that loading goes without a line in the log.
 PROGRESS_SECONDS = 10
 
 

@@ -55,10 +55,10 @@ class Engine:
         return list(replies.values())
 
     def accepted(self) -> np.ndarray:
-        """Totals so far, [2, K]: drafts scored at each position, and those accepted."""
+        """Totals so far, [2, K]: drafts verified at each position, and those accepted."""
         metrics, name = self.llm.get_metrics(), "vllm:spec_decode_num_{}_tokens_per_pos".format
-        scored = [it.value for it in metrics if it.name == name("verified")]
-        return np.array([scored, *(it.values for it in metrics if it.name == name("accepted"))])
+        verified = [it.value for it in metrics if it.name == name("verified")]
+        return np.array([verified, *(it.values for it in metrics if it.name == name("accepted"))])
 
     def split(self, prompt: list[int], concurrency: int) -> dict[str, float]:
         """The share of a decoding step that each part takes."""
@@ -115,7 +115,7 @@ def compare(
                 steps=max(reply.num_steps for reply in new),
             )
         rounds.append(verdict.Round(**work))
-    scored, accepted = (engine.accepted() - before).tolist()
+    verified, accepted = (engine.accepted() - before).tolist()
     pairs = zip(*replies.values(), strict=True)
     num_steps = sum(reply.num_steps - 1 for reply in replies["on"])
     return {
@@ -125,15 +125,15 @@ def compare(
         "gain": verdict.gain(rounds),
         "gain_interval": verdict.interval(rounds),
         "rounds": len(rounds),
-        "drafts_scored": sum(scored),
+        "drafts_scored": sum(verified),
         "gain_in_steps": verdict.gain(rounds, per="steps"),
         "steps": num_steps,
-        "steps_drafted": scored[0],
-        "scored": scored,
+        "steps_drafted": verified[0],
+        "verified": verified,
         "accepted": accepted,
-        "verdict": verdict.judge(rounds, scored[0] / max(num_steps, 1)),
+        "verdict": verdict.judge(rounds, verified[0] / max(num_steps, 1)),
         "same_text": float(np.mean([ours.tokens == theirs.tokens for ours, theirs in pairs])),
-        "acceptance": [a / n if n else None for a, n in zip(accepted, scored, strict=True)],
+        "acceptance": [a / n if n else None for a, n in zip(accepted, verified, strict=True)],
         "step_split": engine.split(min(prompts, key=len), concurrency),
     }
 

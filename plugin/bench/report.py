@@ -1,4 +1,4 @@
-"""A bench report as a table and as a plot. docs/configuration.md has its fields."""
+"""A bench report as a table and as a plot. docs/reference/commands.md has its fields."""
 
 import io
 import json
@@ -63,7 +63,7 @@ def _findings(load: dict[str, Any]) -> str:
     drafted = f"Volley drafted in {load['steps_drafted']} of {load['steps']} decoding steps"
     if load["steps_drafted"] < MOSTLY_PLAIN * load["steps"]:
         drafted += ", and chose not to in the rest"
-    counts = zip(load["accepted"], load["scored"], strict=True)
+    counts = zip(load["accepted"], load["verified"], strict=True)
     shares = ", ".join(f"{hits / n:.0%} ({hits}/{n})" for hits, n in counts if n)
     split = ", ".join(f"{name} {share:.0%}" for name, share in load["step_split"].items())
     return (
@@ -85,7 +85,7 @@ def _advice(report: Report) -> str:
         pays = f"Speculation pays at concurrency {where('faster')}. Serve with:\n  {command}"
         return pays if report["complete"] else f"The run was stopped early. {pays}"
     if not report["complete"]:
-        return "No advice: the run was stopped before it had measured every load."
+        return "No advice: the run was stopped before it had measured every concurrency."
     if noisy := where("unclear", "unexplained"):
         return (
             f"No advice: at concurrency {noisy} the timings varied too much. "
@@ -98,7 +98,7 @@ def _advice(report: Report) -> str:
         )
     return (
         "No gain here: Volley chose not to draft. It does so when few drafts are accepted, when "
-        "answers are too short to repay them, under a load that leaves no gain, or past the "
+        "answers are too short to repay them, at a concurrency that leaves no gain, or past the "
         "drafter's context. Try another drafter, a higher --max-tokens, or --concurrency 1."
     )
 

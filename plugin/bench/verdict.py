@@ -1,4 +1,4 @@
-"""What the measurements of one load support."""
+"""What the measurements at one concurrency support."""
 
 import math
 import statistics

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
         with engine.running(f"{__name__}:measure", args, prompts) as reports:
             for latest in reports:  # noqa: B007
                 pass
-    finally:  # After a signal or a failure, the loads that were finished still count.
+    finally:  # After a signal or a failure, what was finished still counts.
         is_saved = latest is not None and outputs.write(latest, args.json, args.plot)
     return 0 if is_saved else 1
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 def measure(
     args: argparse.Namespace, prompts: list[conversations.Conversation]
 ) -> Iterator[report.Report]:
-    """Runs in the child. Yields the report so far, after each load."""
+    """Runs in the child. Yields the report so far, after each concurrency."""
     from ..bench import run as bench
 
     given = {"model": args.draft, "num_speculative_tokens": args.drafts}

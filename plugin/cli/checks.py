@@ -99,7 +99,7 @@ def _describe(error: BaseException) -> str:
 
 def _ops(device: torch.device, implementation: Callable[[str], str]) -> Iterator[Finding]:
     for name, passes in SELF_TESTS.items():
-        if (op := getattr(ops, name)).has_twin:
+        if (op := getattr(ops, name)).has_implementation:
             yield from _self_test(name, implementation(name), functools.partial(passes, op, device))
         elif device.type == "cpu":
             yield Finding("ops", name, "the torch reference itself")

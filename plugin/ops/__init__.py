@@ -1,7 +1,7 @@
 """Volley's kernels. This package never imports vLLM.
 
-Each op is defined by a plain torch reference, which runs on any device that has no twin of it.
-Ops write into tensors that the caller owns, and return nothing.
+Each op is defined by a plain torch reference, which runs on any device that has no faster
+implementation. Ops write into tensors that the caller owns, and return nothing.
 """
 
 from .attention import paged_attention, write_kv

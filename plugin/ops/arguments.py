@@ -1,4 +1,4 @@
-"""What accelerator twins are launched with, after refusing any tensor that they would misread.
+"""The arguments of accelerator kernels, after refusing any tensor that they would misread.
 
 Each function takes an op's arguments, and returns the fields of its structure in csrc/.
 """

@@ -2,7 +2,7 @@
 
 The cache has vLLM's shape, [blocks, kv_heads, block_size, 2 * head_size]. Inside it, each
 (block, head) page holds its keys as [head_size, block_size] and then its values as
-[block_size, head_size]. Queries, keys, values and outputs are [rows, heads * head_size].
+[block_size, head_size]. Queries, keys, values and outputs are [tokens, heads * head_size].
 """
 
 import torch
@@ -23,7 +23,7 @@ def _keys_and_values(cache: Tensor) -> tuple[Tensor, Tensor]:
 
 @op("cache")
 def write_kv(cache: Tensor, key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
-    """Stores each row at its slot, block * block_size + offset. Negative slots are skipped."""
+    """Stores each token at its slot, block * block_size + offset. Negative slots are skipped."""
     real = slot_mapping >= 0
     blocks, offsets = slot_mapping[real] // cache.shape[2], slot_mapping[real] % cache.shape[2]
     for stored, new in zip(_keys_and_values(cache), (key, value), strict=True):
@@ -44,17 +44,17 @@ def paged_attention(
     causal: bool = True,
     sinks: Tensor | None = None,
 ) -> None:
-    """Attends from the last rows of each request, whose own keys are already in the cache.
+    """Attends from the last tokens of each request, whose own keys are already in the cache.
 
-    query_start_loc: [requests + 1] int32, where each request's rows start.
-    seq_lens: [requests] int32, the length of each request with those rows.
+    query_start_loc: [requests + 1] int32, where each request's tokens start.
+    seq_lens: [requests] int32, the length of each request with those tokens.
     block_table: [requests, width] int32.
     soft_cap: scores become soft_cap * tanh(score / soft_cap); 0 for none.
-    window: how many tokens a row sees, itself included; 0 for all.
-    causal: if false, a row also sees the rows after it, as far as the window reaches.
+    window: how many tokens each query sees, itself included; 0 for all.
+    causal: if false, a query also sees the tokens after it, as far as the window reaches.
     sinks: [heads] float32, a score that takes its share of each softmax, and has no value.
 
-    A key or value that a row does not see has no effect on it, even if it is infinite or NaN.
+    A key or value that a query does not see has no effect on it, even if it is infinite or NaN.
     """
     _, kv_heads, block_size, _ = cache.shape
     keys, values = _keys_and_values(cache)
@@ -68,7 +68,7 @@ def paged_attention(
         slots = table[positions // block_size], positions % block_size
         # Each is [kv_heads, positions, head_size].
         key, value = (stored[slots].float().transpose(0, 1) for stored in (keys, values))
-        # A row at a time, since a mask would multiply a later row's infinity by zero, giving NaN.
+        # A token at a time: a mask would multiply a later token's infinity by zero, giving NaN.
         for row, stop in enumerate(range(first + 1 - oldest, length + 1 - oldest), begin):
             seen = slice(max(0, stop - window) if window else 0, stop)
             if not causal:

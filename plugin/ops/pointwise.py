@@ -45,7 +45,7 @@ def clipped_swiglu(x: Tensor) -> Tensor:
 def rotary(x: Tensor, positions: Tensor, cos_sin: Tensor, head_size: int) -> None:
     """Rotates each head of x in place, pairing dimension i with i + rotary_dim / 2.
 
-    positions: [rows] int64.
+    positions: [tokens] int64.
     cos_sin: [positions, rotary_dim], the cosines and then the sines.
     """
     rotated = x.unflatten(1, (-1, head_size))[..., : cos_sin.shape[1]]

@@ -18,8 +18,8 @@ UNIT_EPSILON = 1e-6
 class StateBatch(NamedTuple):
     """Where the requests of a pass find and leave their states. All are int32.
 
-    A pass that verifies drafts saves the state after each row, and the next pass resumes from the
-    one after the last accepted row. A pass over a prompt saves only its last.
+    A pass that verifies drafts saves the state after each token, and the next pass resumes from the
+    one after the last accepted token. A pass over a prompt saves only its last.
     """
 
     # [requests + 1]
@@ -28,7 +28,7 @@ class StateBatch(NamedTuple):
     blocks: Tensor
     # [requests]: which of the states that its last pass saved to resume from, or -1 for none.
     resumes: Tensor
-    # [requests]: after how many of its last rows to save one.
+    # [requests]: after how many of its last tokens to save one.
     num_saved: Tensor
 
 
@@ -54,7 +54,7 @@ def causal_conv(
 ) -> None:
     """Convolves each channel of x with its own last inputs. The last four are a `StateBatch`.
 
-    weight: [taps, channels], where the last tap is for a row itself.
+    weight: [taps, channels], where the last tap is for a token itself.
     states: [blocks, tokens, channels]. A state is the last taps - 1 inputs, so a request's states
     overlap in its first block: number i starts i tokens in.
     """
@@ -87,12 +87,12 @@ def gated_delta_rule(
 ) -> None:
     """Gated DeltaNet (Yang et al., 2024) and its gated norm. The last four are a `StateBatch`.
 
-    A head's state maps keys to values. At each row it decays, and then moves part of the way
-    towards mapping the row's key to its value.
+    A head's state maps keys to values. At each token it decays, and then moves part of the way
+    towards mapping the token's key to its value.
 
-    out, gate: [rows, heads * value_size].
-    qkv: each row's queries, keys and values. Neighbouring heads may share a query and a key.
-    strength, step: [rows, heads], before a sigmoid and a softplus. Checkpoints call them b and a.
+    out, gate: [tokens, heads * value_size].
+    qkv: each token's queries, keys and values. Neighbouring heads may share a query and a key.
+    strength, step: [tokens, heads], before a sigmoid and a softplus. Checkpoints call them b and a.
     log_rate, step_bias: [heads] float32. Checkpoints call them A_log and dt_bias.
     states: [blocks, heads, key_size, value_size] float32. Number i is in a request's block i.
     """

@@ -1,4 +1,4 @@
-"""Registers ops and their device twins with `torch.library`."""
+"""Registers ops and their device implementations with `torch.library`."""
 
 from collections.abc import Callable
 from typing import Generic, ParamSpec
@@ -17,7 +17,7 @@ class Op(Generic[P]):
         self.name = reference.__name__
         self.reference = reference
         self.writes = writes
-        self.has_twin = False
+        self.has_implementation = False
         _library.define(self.name + torch.library.infer_schema(reference, mutates_args=writes))
         _library.impl(self.name, reference, "CompositeExplicitAutograd")
         torch.library.register_fake(f"volley::{self.name}", lambda *_, **__: None, lib=_library)
@@ -26,9 +26,9 @@ class Op(Generic[P]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
         self.overload(*args, **kwargs)
 
-    def add_twin(self, dispatch_key: str, twin: Callable[P, None]) -> None:
-        _library.impl(self.name, twin, dispatch_key)
-        self.has_twin = True
+    def add_implementation(self, dispatch_key: str, implementation: Callable[P, None]) -> None:
+        _library.impl(self.name, implementation, dispatch_key)
+        self.has_implementation = True
 
 
 def op(*writes: str) -> Callable[[Callable[P, None]], Op[P]]:

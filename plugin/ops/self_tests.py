@@ -1,4 +1,4 @@
-"""Whether a twin gives on the device what its reference gives on the CPU."""
+"""Whether an implementation gives on the device what its reference gives on the CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, int32, int64
 from .. import ops
 from .cpu.packing import pack
 
-Twin = Callable[..., None]
+Implementation = Callable[..., None]
 # How far results may differ, as a number and as a share, for the rounding of bfloat16.
 ROUNDING = 0.03
 
@@ -18,7 +18,7 @@ class Mismatch(Exception):
     """A result differs from its reference."""
 
 
-def _copies(twin: Twin, device: torch.device) -> bool:
+def _copies(implementation: Implementation, device: torch.device) -> bool:
     # Sources, destinations and sizes: unaligned, empty, of several tiles, and onto themselves.
     offsets = torch.tensor(
         [
@@ -30,22 +30,24 @@ def _copies(twin: Twin, device: torch.device) -> bool:
         ]
     ).T
 
-    def run(function: Twin, where: torch.device) -> Tensor:
+    def run(function: Implementation, where: torch.device) -> Tensor:
         memory = (torch.arange(600_000) % 251).to(torch.uint8).to(where)
         addresses = offsets[:2] + memory.data_ptr()
         function(*(x.contiguous().to(where) for x in (*addresses, offsets[2])))
         return memory.cpu()
 
-    return torch.equal(run(twin, device), run(ops.batch_memcpy.reference, torch.device("cpu")))
+    return torch.equal(
+        run(implementation, device), run(ops.batch_memcpy.reference, torch.device("cpu"))
+    )
 
 
-def _layout(twin: Twin, device: torch.device) -> bool:
+def _layout(implementation: Implementation, device: torch.device) -> bool:
     count, num_drafts = 50, 3  # More requests than cores, with rows that share cache lines.
     requests = torch.arange(count)
     starts = torch.cat([requests[:1], (requests % 7 * 5 + 2).cumsum(0)]).int()
     rows = int(starts[-1])
 
-    def run(function: Twin, where: torch.device, shift: int) -> list[list[int]]:
+    def run(function: Implementation, where: torch.device, shift: int) -> list[list[int]]:
         outputs = [torch.zeros(rows, dtype=kind) for kind in (int32, int64, int32, int64)]
         outputs += [torch.zeros(count, dtype=int32), torch.zeros(count, num_drafts, dtype=int64)]
         num_accepted = (starts.diff() - requests % 2).int()
@@ -63,7 +65,7 @@ def _layout(twin: Twin, device: torch.device) -> bool:
         return [tensor.tolist() for tensor in tensors]
 
     reference, cpu = ops.lay_out_draft.reference, torch.device("cpu")
-    return all(run(twin, device, shift) == run(reference, cpu, shift) for shift in (0, 1))
+    return all(run(implementation, device, shift) == run(reference, cpu, shift) for shift in (0, 1))
 
 
 def noise(*shape: int) -> Tensor:
@@ -84,12 +86,14 @@ def expect(actual: Tensor, expected: Tensor) -> None:
         raise Mismatch(str(error)) from None
 
 
-def _on(op: Any, make: Callable[[], tuple[Any, ...]]) -> Callable[[Twin, torch.device], bool]:
-    def self_test(twin: Twin, device: torch.device) -> bool:
+def _on(
+    op: Any, make: Callable[[], tuple[Any, ...]]
+) -> Callable[[Implementation, torch.device], bool]:
+    def self_test(implementation: Implementation, device: torch.device) -> bool:
         expected = make()
         actual = [it.to(device) if isinstance(it, Tensor) else it for it in make()]
         op.reference(*expected)
-        twin(*actual)
+        implementation(*actual)
         return all(
             close(ours, theirs) if theirs.is_floating_point() else torch.equal(ours.cpu(), theirs)
             for ours, theirs in zip(actual, expected, strict=True)

@@ -43,9 +43,9 @@ def verify(
     chosen = samples[rows]
     if typical is not None:
         p = logits.softmax(dim=1, dtype=torch.float32)
-        bars = (alpha * torch.exp(-torch.special.entr(p).sum(dim=1))).clamp(max=threshold)
+        thresholds = (alpha * torch.exp(-torch.special.entr(p).sum(dim=1))).clamp(max=threshold)
         tokens = drafts.clamp(0, logits.shape[1] - 1)
-        likely = typical[:, None] & (tokens == drafts) & (p[rows, tokens] > bars[rows])
+        likely = typical[:, None] & (tokens == drafts) & (p[rows, tokens] > thresholds[rows])
         chosen = torch.where(likely, drafts, chosen)
     num_sampled.copy_((chosen == drafts).cumprod(dim=1).sum(dim=1) + 1)
     sampled.copy_(torch.where(depth < num_sampled[:, None], chosen, -1))

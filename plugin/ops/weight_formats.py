@@ -27,7 +27,7 @@ class WeightFormat(NamedTuple):
         return codes.float()
 
 
-# The dtype of the activations, whatever its width.
+# The dtype of the activations, whatever its precision.
 ORIGINAL = WeightFormat("original", 0)
 INT8 = WeightFormat("int8", 8, input_bits=16, zero=128)
 INT4 = WeightFormat("int4", 4, input_bits=8, zero=8)

@@ -13,7 +13,7 @@ def _with_own_layers(model: Any) -> Any:
         return self.hidden_norm(states)
 
     def normalise_keys(self: Any, keys: Tensor) -> Tensor:
-        """keys: [layers, rows, heads, head size], here and below."""
+        """keys: [layers, tokens, heads, head size], here and below."""
         pairs = zip(self.layers, keys, strict=True)
         return torch.stack([layer.self_attn.k_norm(own) for layer, own in pairs])
 

@@ -32,7 +32,7 @@ def copy_blocks(
     caches = list(kv_caches)
     if not caches or not kv_cache_block_copies:
         return
-    # Layers of different cache groups lie over the same memory, which must be copied once.
+    # Layers of different cache groups share the same memory, which must be copied once.
     runs: list[list[int]] = []
     for start, stride, size in sorted(_blocks(caches, num_blocks)):
         if runs and stride == runs[-1][1] and start <= runs[-1][0] + runs[-1][2]:

@@ -1,4 +1,4 @@
-"""Lets vLLM's n-gram speculator start where its two kernels have twins."""
+"""Lets vLLM's n-gram speculator start without Triton, on the host kernels."""
 
 from .base import Patch
 

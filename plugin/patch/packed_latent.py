@@ -26,7 +26,7 @@ def _patch(method: str, parameters: str, replacement: Any) -> Patch:
         target=f"vllm.model_executor.layers.attention.mla_attention:MLAAttention.{method}",
         parameters=("self", *parameters.split()),
         backends=("cpu",),
-        why="vLLM calls torch.bmm, where a row's bits depend on the batch.",
+        why="vLLM calls torch.bmm, where a token's bits depend on the batch.",
         remove_when="An attention backend can supply the two projections.",
         replace=lambda _: replacement,
         process="worker",

@@ -1,4 +1,4 @@
-"""Runs each of the target's activations that has no CPU kernel on one row at a time."""
+"""Runs each of the target's activations that has no CPU kernel on one token at a time."""
 
 import functools
 from collections.abc import Callable
@@ -36,7 +36,7 @@ PATCH = Patch(
     target="vllm.v1.worker.gpu.model_runner:GPUModelRunner.load_model",
     parameters=None,  # They are passed on as they come.
     backends=("cpu",),
-    why="torch rounds a tensor's last elements differently, so a row's bits depend on the batch.",
+    why="torch rounds a tensor's last elements differently, so a token's bits depend on the batch.",
     remove_when="Every activation is a custom op that a platform can replace.",
     replace=_with_isolated_rows,
     process="worker",

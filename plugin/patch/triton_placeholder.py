@@ -1,4 +1,4 @@
-"""Gives vLLM's stand-in for Triton the one helper that its kernel launchers still call."""
+"""Gives vLLM's placeholder for Triton the one helper that its kernel launchers still call."""
 
 from typing import Any
 

@@ -8,9 +8,9 @@ PATCH = Patch(
     parameters=("self",),
     backends=("cpu", "ascend"),
     why=(
-        "DeepSeek infers that rows are split over ranks when it has fewer than the step. One token "
-        "is padded to a row on each rank, so it is never gathered, and the text comes out wrong."
+        "DeepSeek infers that tokens are split over ranks when it has fewer than the step. A lone "
+        "token is padded to one a rank, so it is never gathered, and the text comes out wrong."
     ),
-    remove_when="vLLM's models record whether their rows are split.",
+    remove_when="vLLM's models record whether their tokens are split.",
     replace=lambda _: property(lambda self: False),
 )

@@ -1,4 +1,4 @@
-"""Huawei's real packages, and the stand-in for the device, each kept out of the environment."""
+"""Huawei's real packages, and the simulated NPU, each kept out of the environment."""
 
 import os
 import pickle
@@ -53,7 +53,7 @@ def _download_cpu_torch(folder):
 def _device(folder, real):
     includes = "torch/include", "torch_npu/include", "torch_npu/include/third_party/acl/inc"
     command = ["g++", "-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libtorch_npu.so"]
-    command += [*(f"-isystem{real}/{path}" for path in includes), HERE / "stand_in/device.cpp"]
+    command += [*(f"-isystem{real}/{path}" for path in includes), HERE / "simulated_npu/device.cpp"]
     links = f"-L{real}/torch/lib", "-lc10", "-ltorch_cpu"
     subprocess.run([*command, "-o", folder / "libtorch_npu.so", *links], check=True)
 
@@ -65,30 +65,30 @@ def _ascend_c(folder, real):
         build(str(HERE / "emulation/bisheng"), folder / "_kernels.so")
 
 
-def stand_in(folder, real):
+def simulated_npu(folder, real):
     """Puts it in `folder`, and returns the variables of a process that has it for torch_npu."""
 
     def fill(built):
         _ascend_c(built, real)
         _device(built, real)
 
-    sources = ROOT / "csrc", HERE / "emulation", HERE / "stand_in/device.cpp"
-    built = cached("stand-in", fill, *sources, str(real), version_of("g++"))
+    sources = ROOT / "csrc", HERE / "emulation", HERE / "simulated_npu/device.cpp"
+    built = cached("simulated-npu", fill, *sources, str(real), version_of("g++"))
     shutil.copytree(built, folder, dirs_exist_ok=True)
     return {
         "VOLLEY_BACKEND": "ascend",
-        "PYTHONPATH": f"{HERE}/stand_in:{real}",
+        "PYTHONPATH": f"{HERE}/simulated_npu:{real}",
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         "TRITON_INTERPRET": "1",
-        "STAND_IN_BUILD": str(folder),
-        "STAND_IN_SCHEMAS": f"{real}/torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml",
+        "SIMULATED_NPU_BUILD": str(folder),
+        "SIMULATED_NPU_SCHEMAS": f"{real}/torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml",
     }
 
 
 def with_triton_ascend(variables, triton):
-    """The stand-in's variables, with the real triton-ascend in place of Triton's interpreter.
+    """The simulated NPU's variables, with the real triton-ascend in place of Triton's interpreter.
 
-    The stand-in stays first on the path, so start-up sees the release that its metadata names.
+    The simulated NPU stays first on the path, so start-up sees the release that its metadata names.
     """
     first, rest = variables["PYTHONPATH"].split(":", 1)
     return variables | {"PYTHONPATH": f"{first}:{triton}:{rest}", "TRITON_INTERPRET": "0"}
@@ -137,7 +137,7 @@ def cann_home(folder, real):
 
 
 def records(folder, kind):
-    """What the stand-in recorded, from all of its processes."""
+    """What the simulated NPU recorded, from all of its processes."""
     found = {}
     for path in Path(folder).glob(f"{kind}-*.record"):
         with path.open("rb") as file:

@@ -26,12 +26,12 @@ def triton_ascend():
 
 
 @pytest.fixture(scope="session")
-def stand_in(folder, real):
-    return builds.stand_in(folder, real)
+def simulated_npu(folder, real):
+    return builds.simulated_npu(folder, real)
 
 
 @pytest.fixture(scope="session")
-def suite(stand_in):
+def suite(simulated_npu):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/ascend/e2e"]
-    variables = os.environ | stand_in
+    variables = os.environ | simulated_npu
     return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)

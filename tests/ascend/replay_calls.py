@@ -1,4 +1,4 @@
-"""Checks the backend and the stand-in against the real torch_npu, which has no device to run on."""
+"""Checks the backend and the simulated NPU against the real torch_npu, with no device."""
 
 import ast
 import functools
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tests.ascend import builds
 from tests.kernels.builds import ROOT
 
-# The reference gives these results no meaning here, so the stand-in's have another shape.
+# The reference gives these results no meaning here, so the simulated NPU's have another shape.
 UNUSED = {"npu_fused_infer_attention_score": 1, "npu_moe_init_routing_v2": 3}
 UNUSED["npu_fused_infer_attention_score_v2"] = 1
 
@@ -55,8 +55,8 @@ def check_names():
     assert hasattr(torch_npu.npu.graphs._GraphDispatchMode, "update_stream")
 
 
-def check_stand_in():
-    """vLLM may call anything that the stand-in offers."""
+def check_simulated_npu():
+    """vLLM may call anything that the simulated NPU offers."""
 
     def check(definitions, owner, names):
         for node in definitions:
@@ -75,14 +75,14 @@ def check_stand_in():
         ("npu/utils.py", torch.npu.utils, ()),
         ("graphs.py", torch.npu, ("NPUGraph", "Stream", "graph")),
     ):
-        source = Path(builds.HERE, "stand_in/torch_npu", file).read_text()
+        source = Path(builds.HERE, "simulated_npu/torch_npu", file).read_text()
         check(ast.parse(source).body, owner, names)
 
 
 def check_rules():
-    """Each rule that the stand-in has from torch_npu's C++ must be in the compiled library."""
+    """Each rule that the simulated NPU has from torch_npu's C++ must be in the compiled library."""
     library = Path(torch_npu.__file__).with_name("lib").joinpath("libtorch_npu.so").read_bytes()
-    rules = runpy.run_path(str(builds.HERE / "stand_in/torch_npu/rules.py"))
+    rules = runpy.run_path(str(builds.HERE / "simulated_npu/torch_npu/rules.py"))
     for message in rules["MESSAGES"].values():
         assert message.encode() in library, message
 
@@ -90,4 +90,4 @@ def check_rules():
 replay_calls(sys.argv[1])
 check_rules()
 check_names()
-check_stand_in()
+check_simulated_npu()

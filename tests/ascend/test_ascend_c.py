@@ -20,10 +20,10 @@ def launch(name, *args, **kwargs):
     job = [field if type(field) is int else field.data_ptr() for field in fields]
     getattr(library, f"volley_{name}")((ctypes.c_int64 * len(job))(*job), None)
 names = "batch_memcpy", "lay_out_draft"
-twins = types.SimpleNamespace(**{name: partial(launch, name) for name in names})
+implementations = types.SimpleNamespace(**{name: partial(launch, name) for name in names})
 chosen = [case for case in cases.CASES if case.func in cases.IN_ASCEND_C]
 # A request with more rows than the staging buffer holds, and more requests than there are cores.
-cases.check([*chosen, partial(cases.layout, 45, 40000, 3, 1, 512), *cases.LARGE], twins)
+cases.check([*chosen, partial(cases.layout, 45, 40000, 3, 1, 512), *cases.LARGE], implementations)
 """
 
 

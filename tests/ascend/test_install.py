@@ -16,7 +16,7 @@ from tests.ascend import builds
 from tests.kernels.builds import ROOT, python
 from vllm_volley.backends.ascend import stack
 
-MANUAL = (ROOT / "docs/ascend-install.md").read_text()
+MANUAL = (ROOT / "docs/hardware/ascend-install.md").read_text()
 # The pins of vllm-ascend 0.35.0rc1. The first three are on Huawei's and PyTorch's indexes alone.
 OFF_PYPI = {
     "torch": "2.13.0+cpu",
@@ -161,8 +161,8 @@ def test_the_doctor_reports_such_a_stack_with_the_commands(beside_cuda_torch):
     assert stack.GET_TORCH in findings["Ascend stack"]["detail"]
 
 
-def test_a_broken_triton_is_named_before_vllm_imports_it(stand_in, triton_ascend):
-    variables = stand_in | {"PYTHONPATH": f"{triton_ascend}:{stand_in['PYTHONPATH']}"}
+def test_a_broken_triton_is_named_before_vllm_imports_it(simulated_npu, triton_ascend):
+    variables = simulated_npu | {"PYTHONPATH": f"{triton_ascend}:{simulated_npu['PYTHONPATH']}"}
     result = python("import vllm.triton_utils", **variables | {"TRITON_INTERPRET": "0"})
     assert result.returncode == 0, result.stderr
     assert "triton-ascend 3.2.0 cannot build its driver" in result.stdout + result.stderr

@@ -14,15 +14,17 @@ pytestmark = pytest.mark.timeout(1500)
 
 
 @pytest.fixture(scope="module")
-def report(folder, stand_in, triton_ascend, suite):
-    variables = builds.with_triton_ascend(stand_in, triton_ascend)
+def report(folder, simulated_npu, triton_ascend, suite):
+    variables = builds.with_triton_ascend(simulated_npu, triton_ascend)
     result = python("import tests.ascend.lowered.__main__", folder / "lowered.pt", **variables)
     assert result.returncode == 0, result.stderr
     return torch.load(folder / "lowered.pt", weights_only=False)
 
 
 @pytest.mark.parametrize("name", cases.CASES)
-def test_vllms_kernels_stay_inside_their_tensors_and_give_what_their_twins_give(name, report):
+def test_vllms_kernels_stay_inside_their_tensors_and_give_what_their_implementations_give(
+    name, report
+):
     load_general_plugins()
     current_platform.register_triton_kernel_overrides()
     for seed in cases.SEEDS:

@@ -99,7 +99,7 @@ def as_on_a_gpu(config):
 def imitate_a_gpu(proposer, emulated_kernels, joins_passes):
     """With the CUDA kernels' own source, graphs, and no reading of results."""
     kernels = Library(emulated_kernels)
-    ops.lay_out_draft.add_twin("CPU", kernels.lay_out_draft)
+    ops.lay_out_draft.add_implementation("CPU", kernels.lay_out_draft)
     ops.verify = kernels.verify
     proposer.drafter.traits = proposer.parts.traits._replace(is_synchronous=False)
     proposer.attn_cg_support = SimpleNamespace(min_cg_support=AttentionCGSupport.UNIFORM_BATCH)

@@ -116,7 +116,7 @@ class DraftSpy:
         proposer.propose = watched
 
     def counted_work(self):
-        """For each step, what `graphs.counting_work` counts, and the step's K and target rows."""
+        """For each step, what `graphs.counting_work` counts, and the step's K and target tokens."""
         self.stop_watching()
         return self.work
 

@@ -22,7 +22,7 @@ def layout(value):
     return {("float" if value is None else type(value).__name__,)}
 
 
-def test_a_stopped_run_reports_its_finished_loads_and_leaves_no_process(tmp_path):
+def test_a_stopped_run_reports_what_it_finished_and_leaves_no_process(tmp_path):
     require_devices({"tensor_parallel_size": 2})
     model = add_tokenizer(make_tiny(tmp_path / "model"))
     (tmp_path / "prompts.csv").write_text("prompt\nw1 w2 w3\nw4 w5\nw6\n")
@@ -34,7 +34,7 @@ def test_a_stopped_run_reports_its_finished_loads_and_leaves_no_process(tmp_path
 
     with subprocess.Popen(command, cwd=tmp_path, **pipes) as run:
         started, num_begun = "", 0
-        while num_begun < 4:  # By the fourth load, the command has long had the second's report.
+        while num_begun < 4:  # By the fourth, the command has long had the second's report.
             started += (line := run.stderr.readline())
             assert line, started
             num_begun += line.startswith("Measuring 2 prompts")

@@ -47,7 +47,7 @@ def test_a_sound_install_and_pair_pass_every_check_with_no_weights_there(tmp_pat
 
 
 def findings(target, draft=None, tensor_parallel_size=1, data_parallel_size=1, flags=()):
-    from vllm_volley.cli import fit  # It imports vLLM's runner, which must follow the stand-ins.
+    from vllm_volley.cli import fit  # It imports vLLM's runner, which must follow the stubs.
 
     sizes = {"tensor_parallel_size": tensor_parallel_size, "data_parallel_size": data_parallel_size}
     given = {"target": target, "draft": draft, "max_model_len": None, "engine_flags": flags}
@@ -114,7 +114,7 @@ def test_a_head_passes_with_nothing_left_unchecked(kind, tmp_path):
 @cpu_only
 def test_a_drafter_with_no_weights_is_named(tmp_path):
     found = {it.name: it.detail for it in findings(make(tmp_path), "suffix") if it.ok}
-    assert found["drafter"] == "suffix, K up to 8"
+    assert found["drafter"] == "suffix, K up to 15"
 
 
 @cpu_only

@@ -16,7 +16,7 @@ def gpu_check(folder, *flags):
     return code, results.read_text()
 
 
-def test_it_compares_seeded_text_first_then_races_engines_and_checks_drafters(tmp_path):
+def test_it_compares_seeded_text_first_then_times_engines_and_checks_drafters(tmp_path):
     code, results = gpu_check(tmp_path, "--kinds", "mlp")
     assert code == 0, results
     assert re.findall("Part: (.*)", results)[:3] == ["same_text", "sequential", "eagle3"]

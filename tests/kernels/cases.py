@@ -1,6 +1,6 @@
-"""The one list of cases for each accelerator twin of the speculation ops. It needs only torch.
+"""The one list of cases for the speculation ops on every accelerator. It needs only torch.
 
-A case takes the twins, a device, and a function that runs a launch, and asserts.
+A case takes the implementations, a device, and a function that runs a launch, and asserts.
 """
 
 import itertools
@@ -22,7 +22,7 @@ def starts_of(counts):
     return int32([0, *itertools.accumulate(counts)])
 
 
-def against_reference(op, arguments, twins, device, run):
+def against_reference(op, arguments, implementations, device, run):
     def moved(value):  # It keeps the gaps between rows, and the offset.
         if not isinstance(value, torch.Tensor):
             return value
@@ -38,7 +38,7 @@ def against_reference(op, arguments, twins, device, run):
     def launch():
         for buffer in buffers.values():
             buffer.fill_(123)
-        getattr(twins, op.name)(**actual)
+        getattr(implementations, op.name)(**actual)
 
     run(launch, lambda: [buffer.fill_(0) for buffer in buffers.values()])
     op.reference(**arguments)
@@ -81,7 +81,7 @@ def verify_arguments(vocab_size, dtype, counts, rule, spoilt=False):
     total = sum(counts)
     # Every row starts at another alignment.
     logits = (torch.randn(total, vocab_size + 3) * 2).to(dtype)[:, 1 : 1 + vocab_size]
-    # Rows run from flat to peaked, so that both halves of the typical bar decide some.
+    # Rows run from flat to peaked, so that both halves of the typical threshold decide some.
     likely = torch.randint(vocab_size, (total, 6))
     logits.scatter_(1, likely, (torch.rand(total, 1) * 8 + torch.rand(total, 6) * 4 + 8).to(dtype))
     if spoilt:
@@ -115,11 +115,11 @@ def verification(*settings, **where):
 
 
 def drafts_at_the_bar(vocab_size, **where):
-    """Each draft's probability is 2% above or below its bar, in rows from flat to peaked."""
+    """Each draft's probability is 2% above or below its threshold, in rows from flat to peaked."""
     arguments = verify_arguments(vocab_size, torch.float32, [2] * 8, "typical")
     logits, drafts = arguments["logits"][::2], torch.randint(vocab_size, (8, 1))
     logits.normal_().mul_(torch.tensor([1, 1, 3, 3, 5, 5, 30, 30])[:, None])
-    for _ in range(9):  # The bar moves with the draft.
+    for _ in range(9):  # The threshold moves with the draft.
         entropy = torch.special.entr(logits.softmax(1)).sum(1)
         wanted = (0.3 * torch.exp(-entropy)).clamp(max=0.09) * torch.tensor([1.02, 0.98] * 4)
         others = logits.scatter(1, drafts, -torch.inf).logsumexp(1)
@@ -129,20 +129,20 @@ def drafts_at_the_bar(vocab_size, **where):
     assert arguments["num_sampled"].tolist() == [2, 1] * 4
 
 
-def copy(memory, copies, twins, run, undo):
+def copy(memory, copies, implementations, run, undo):
     offsets = torch.tensor(copies, dtype=torch.int64, device=memory.device).view(-1, 3).T
     arguments = *(memory.data_ptr() + offsets[:2]).contiguous(), offsets[2].contiguous()
-    run(lambda: twins.batch_memcpy(*arguments), undo)
+    run(lambda: implementations.batch_memcpy(*arguments), undo)
 
 
-def copying(name, twins, device, run):
+def copying(name, implementations, device, run):
     copies = COPIES[name]()
     size = max([0, *(max(source, to) + count for source, to, count in copies if count)]) + GUARD
     before = torch.randint(256, (size,), dtype=torch.uint8)
     expected, memory = before.clone(), before.to(device, copy=True)
     for source, to, count in copies:
         expected[to : to + count] = before[source : source + count]
-    copy(memory, copies, twins, run, lambda: memory.copy_(before))
+    copy(memory, copies, implementations, run, lambda: memory.copy_(before))
     assert torch.equal(memory.cpu(), expected)
 
 
@@ -175,13 +175,15 @@ COPIES = {
 }
 
 
-def copying_past_two_gibibytes(twins, device, run):
+def copying_past_two_gibibytes(implementations, device, run):
     size, to = 2**31 + 77, 2**31 + 129
     memory = torch.empty(to + size + 1, dtype=torch.uint8, device=device)
     marks = torch.tensor([*range(0, size, 2**26 - 1), 2**31 - 1, 2**31, size - 1], device=device)
     memory[1 + marks] = torch.arange(1, len(marks) + 1, dtype=torch.uint8, device=device)
     memory[to + marks], memory[size + 1], memory[to - 1], memory[-1] = 0, 255, 0, 0
-    copy(memory, [(1, to, size)], twins, run, lambda: memory.index_fill_(0, to + marks, 0))
+    copy(
+        memory, [(1, to, size)], implementations, run, lambda: memory.index_fill_(0, to + marks, 0)
+    )
     assert torch.equal(memory[to + marks], memory[1 + marks])
     assert memory[to - 1] == memory[-1] == 0
 
@@ -217,12 +219,12 @@ IN_ASCEND_C = copying, layout
 LARGE = [partial(copying_past_two_gibibytes)]
 
 
-def check(cases, twins, device="cpu", run=lambda launch, undo: launch()):
+def check(cases, implementations, device="cpu", run=lambda launch, undo: launch()):
     for seed, case in enumerate(cases):
         random.seed(seed)
         torch.manual_seed(seed)
         try:
-            case(twins=twins, device=device, run=run)
+            case(implementations=implementations, device=device, run=run)
         except AssertionError as error:
             raise AssertionError(f"{case.func.__name__}{case.args}: {error}") from error
     print(f"{len(cases)} cases passed", flush=True)

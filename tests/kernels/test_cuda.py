@@ -1,4 +1,4 @@
-"""The CUDA kernels and their Triton twins, as far as each can be checked on this machine."""
+"""The CUDA kernels and their Triton kernels, as far as each can be checked on this machine."""
 
 import re
 import runpy
@@ -29,9 +29,9 @@ cases.check(eval(sys.argv[2], vars(cases)), Library(sys.argv[1]))
 INTERPRET = """
 from tests.kernels import cases
 from tests.triton_interpreter import patch_the_language_once_a_launch
-from vllm_volley.ops import triton_twins
+from vllm_volley.ops import triton_kernels
 patch_the_language_once_a_launch()
-cases.check(cases.CASES, triton_twins)
+cases.check(cases.CASES, triton_kernels)
 """
 REHEARSE = """
 import runpy, sys, types
@@ -80,7 +80,7 @@ def test_the_emulation_catches_a_missing_barrier(tmp_path):
         cases.check(cases.CASES[: len(cases.COPIES)], library)
 
 
-def test_the_triton_twins_pass_every_case_in_the_interpreter():
+def test_the_triton_kernels_pass_every_case_in_the_interpreter():
     result = builds.python(INTERPRET, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     assert f"{len(cases.CASES)} cases passed" in result.stdout, result.stderr
 
@@ -90,7 +90,7 @@ def test_each_triton_variant_compiles_for_a_gpu(monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    from vllm_volley.ops import triton_twins
+    from vllm_volley.ops import triton_kernels
 
     built = []
 
@@ -106,10 +106,10 @@ def test_each_triton_variant_compiles_for_a_gpu(monkeypatch):
         built.append(triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": num_warps}))
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    triton_twins.batch_memcpy(*torch.zeros(3, 2, dtype=torch.int64))
-    triton_twins.lay_out_draft(**cases.layout_arguments(2, 3, 2, 0, 16))
+    triton_kernels.batch_memcpy(*torch.zeros(3, 2, dtype=torch.int64))
+    triton_kernels.lay_out_draft(**cases.layout_arguments(2, 3, 2, 0, 16))
     for rule in cases.RULES:
-        triton_twins.verify(**cases.verify_arguments(40000, torch.bfloat16, [2, 3], rule))
+        triton_kernels.verify(**cases.verify_arguments(40000, torch.bfloat16, [2, 3], rule))
     assert len(built) == 9
     assert all(kernel.asm["cubin"] for kernel in built)
     assert "ld.global.v4" in built[0].asm["ptx"], "the copies are not vectorised"
@@ -117,14 +117,14 @@ def test_each_triton_variant_compiles_for_a_gpu(monkeypatch):
 
 def test_the_nvcc_build_loads_and_is_used_only_where_it_can_run(compiled, monkeypatch):
     monkeypatch.setattr(cuda, "find_spec", lambda _: SimpleNamespace(origin=compiled))
-    twins, problem = cuda.load()
+    implementations, problem = cuda.load()
     if NO_GPU:
         assert "cannot run here (probe: CUDA driver" in problem
-        assert twins.__name__.endswith("triton_twins")
+        assert implementations.__name__.endswith("triton_kernels")
         with pytest.raises(RuntimeError, match="verify: CUDA driver"):
             Library(compiled).verify(**cases.verify_arguments(9, torch.float16, [2], "greedy"))
     else:
-        assert (type(twins), problem) == (Library, None)
+        assert (type(implementations), problem) == (Library, None)
     monkeypatch.setattr(cuda, "find_spec", lambda _: None)
     assert "without a working nvcc" in cuda.load()[1]
 
@@ -198,11 +198,11 @@ def test_a_bad_argument_is_refused_before_any_launch(name, spoil, compiled):
 @pytest.mark.skipif(NO_GPU, reason="this machine has no NVIDIA GPU")
 @pytest.mark.parametrize("kind", ["compiled", "triton"])
 def test_every_case_passes_on_the_gpu_and_in_a_graph(kind, compiled):
-    from vllm_volley.ops import triton_twins
+    from vllm_volley.ops import triton_kernels
 
-    twins = Library(compiled) if kind == "compiled" else triton_twins
-    cases.check(cases.CASES + cases.LARGE, twins, "cuda")
-    cases.check(cases.CASES + cases.LARGE, twins, "cuda", cases.in_a_graph)
+    implementations = Library(compiled) if kind == "compiled" else triton_kernels
+    cases.check(cases.CASES + cases.LARGE, implementations, "cuda")
+    cases.check(cases.CASES + cases.LARGE, implementations, "cuda", cases.in_a_graph)
 
 
 def test_the_gpu_command_needs_no_vllm_and_each_of_its_jobs_runs():

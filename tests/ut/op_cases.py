@@ -1,4 +1,4 @@
-"""The one list of cases that every twin of an op must pass."""
+"""The one list of cases that every implementation of an op must pass."""
 
 import itertools
 from collections.abc import Callable

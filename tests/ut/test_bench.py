@@ -96,7 +96,7 @@ def test_shares_come_with_their_counts():
     assert "by position: 50% (4/8)\n" in text
 
 
-def test_advice_names_only_the_loads_that_gained():
+def test_advice_names_only_the_concurrencies_that_gained():
     text = report.table(report_of(load([2] * 4), load([0.5] * 4, concurrency=4)))
     assert "pays at concurrency 1. " in text
     assert [line.count("#") for line in text.splitlines()[1:5]] == [6, 12, 24, 12]

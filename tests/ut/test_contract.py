@@ -12,7 +12,7 @@ from tools import contract
 from tools.contract import __main__ as command
 from tools.contract import report
 from tools.contract.uses import Scan
-from vllm_volley.backends.base.host_kernels.twin import TWINS
+from vllm_volley.backends.base.host_kernels.implementation import IMPLEMENTATIONS
 from vllm_volley.patch import ledger, triton_placeholder
 from vllm_volley.releases import KNOWN, release_of
 
@@ -147,7 +147,7 @@ import vllm.envs
 from vllm.config import VllmConfig
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu_worker import Worker
-from .backends.host_kernels.twin import replaces
+from .backends.host_kernels.implementation import replaces
 
 class Napping(Worker):
     def sleep(self, depth): ...
@@ -157,7 +157,7 @@ class Napping(Worker):
         return self._weight_checksum_prefix(), anything._get_sleep_parameters
 
 @replaces("mamba_utils.precopy_mamba_align_fused_kernel")
-def twin(grid): ...
+def implementation(grid): ...
 
 OTHER = f"{mamba_utils.__name__}.postprocess_mamba_fused_kernel"
 """
@@ -218,9 +218,9 @@ def test_nothing_else_is_reported(after_changes):
     assert not [it for it in after_changes if not re.match(expected, it) and "(new.py" not in it]
 
 
-def test_every_twin_and_patch_is_found(scan):
+def test_every_implementation_and_patch_is_found(scan):
     roles = {name.replace(":", "."): use.role for name, use in scan.uses.items() if use.found}
-    assert {roles[name] for name in TWINS} == {"replaces"}
+    assert {roles[name] for name in IMPLEMENTATIONS} == {"replaces"}
     targets = [it.target.replace(":", ".") for it in ledger.PATCHES if it.target.startswith("vllm")]
     assert {roles[name] for name in targets} <= {"patches", "replaces"}
 

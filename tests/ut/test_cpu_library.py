@@ -32,7 +32,7 @@ VALID = {
         (ops.rms_norm, "x", lambda x: x.double(), "float32, bfloat16 or float16"),
         (ops.rotary, "positions", lambda positions: positions + 50, "outside the rotary table"),
         (ops.rotary, "positions", lambda positions: positions.int(), "positions must be"),
-        (ops.rotary, "head_size", lambda _: 4, "does not fit a head"),
+        (ops.rotary, "head_size", lambda _: 4, "does not fit an attention head"),
         (ops.write_kv, "slot_mapping", lambda slots: slots + 999, "outside the cache"),
         (ops.write_kv, "cache", lambda cache: cache[:, :, :8], "must divide by 16"),
         (ops.paged_attention, "block_table", lambda table: table + 999, "outside the cache"),

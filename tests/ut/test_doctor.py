@@ -14,7 +14,7 @@ from vllm_volley import cli, ops
 from vllm_volley.backends.cpu import memory
 from vllm_volley.cli import checks, doctor, fit
 from vllm_volley.cli.doctor import Finding
-from vllm_volley.ops.cpu import twins
+from vllm_volley.ops.cpu import kernels
 from vllm_volley.ops.self_tests import SELF_TESTS
 
 CPU = torch.device("cpu")
@@ -30,8 +30,10 @@ def arguments(target=None, **changes):
 
 
 @pytest.mark.parametrize("name", ops.__all__)
-def test_each_op_has_a_self_test_that_passes_its_twin_and_fails_one_that_does_nothing(name):
-    assert SELF_TESTS[name](getattr(twins, name, getattr(ops, name)), CPU)
+def test_each_op_has_a_self_test_that_passes_its_implementation_and_fails_one_that_does_nothing(
+    name,
+):
+    assert SELF_TESTS[name](getattr(kernels, name, getattr(ops, name)), CPU)
     assert not SELF_TESTS[name](lambda *_: None, CPU)
 
 

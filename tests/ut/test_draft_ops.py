@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tests.kernels import cases
 from vllm_volley import ops
-from vllm_volley.ops.cpu import twins
+from vllm_volley.ops.cpu import kernels
 
 MASK = 999
 
@@ -102,7 +102,7 @@ def test_samples_are_kept_through_the_first_wrong_draft(seed):
     [
         ([0.9, 0.1], 1, 1),  # Above the threshold of 0.09.
         ([0.92, 0.08], 1, 7),
-        ([0.05] * 20, 3, 3),  # The bar falls to 0.3 / 20.
+        ([0.05] * 20, 3, 3),  # The threshold falls to 0.3 / 20.
         ([0.01, 0.09, *[0.05] * 18], 0, 7),
         ([1.0, 0.0], 1, 7),
         ([0.5, 0.5], -1, 7),
@@ -121,8 +121,8 @@ def test_a_typical_draft_replaces_the_sample(probabilities, draft, expected):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rule", ["greedy", "sampled typical"])
-def test_the_cpu_twin_of_verify_agrees_on_ties_and_nans(dtype, rule):
+def test_the_cpu_implementation_of_verify_agrees_on_ties_and_nans(dtype, rule):
     torch.manual_seed(0)
     random.seed(0)
-    where = {"twins": twins, "device": "cpu", "run": lambda launch, _: launch()}
+    where = {"implementations": kernels, "device": "cpu", "run": lambda launch, _: launch()}
     cases.verification(300, dtype, [4, 1, 6, 3] * 4, rule, True, **where)

@@ -1,4 +1,4 @@
-"""Each twin against the kernel it replaces, which runs in Triton's interpreter."""
+"""Each implementation against the kernel it replaces, which runs in Triton's interpreter."""
 
 import os
 import subprocess
@@ -13,7 +13,11 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import logprob
 
 from tests.ut import host_kernel_cases as cases
-from vllm_volley.backends.base.host_kernels.twin import TWINS, Twin, register
+from vllm_volley.backends.base.host_kernels.implementation import (
+    IMPLEMENTATIONS,
+    Implementation,
+    register,
+)
 
 
 @pytest.fixture(scope="module")
@@ -29,18 +33,18 @@ def originals(tmp_path_factory, pytestconfig):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _twins_installed():
+def _implementations_installed():
     load_general_plugins()
     current_platform.register_triton_kernel_overrides()
 
 
 @pytest.mark.parametrize("seed", cases.SEEDS)
 @pytest.mark.parametrize("name", cases.CASES)
-def test_twins_give_what_the_originals_give(name, seed, originals):
+def test_implementations_give_what_the_originals_give(name, seed, originals):
     torch.testing.assert_close(cases.run(name, seed), originals[name, seed], atol=1e-5, rtol=1e-5)
 
 
-def test_the_cases_launch_every_twin(monkeypatch):
+def test_the_cases_launch_every_implementation(monkeypatch):
     launched = set()
 
     def recording(kernel, function):
@@ -50,11 +54,11 @@ def test_the_cases_launch_every_twin(monkeypatch):
 
         return launch
 
-    for kernel, twin in TWINS.items():
-        monkeypatch.setattr(twin, "function", recording(kernel, twin.function))
+    for kernel, implementation in IMPLEMENTATIONS.items():
+        monkeypatch.setattr(implementation, "function", recording(kernel, implementation.function))
     for name in cases.CASES:
         cases.run(name, 0)
-    assert launched == set(TWINS)
+    assert launched == set(IMPLEMENTATIONS)
 
 
 def test_top_p_keeps_only_as_many_tied_tokens_as_it_needs():
@@ -74,17 +78,19 @@ NUM_NANS = "vllm.v1.worker.gpu.metrics.logits._num_nans_kernel"
 
 
 def fitted_to(kernel, monkeypatch):
-    """The twin, where vLLM's kernel has the parameters of `kernel`."""
+    """The implementation, where vLLM's kernel has the parameters of `kernel`."""
     monkeypatch.setitem(dispatcher._registry, NUM_NANS, (kernel, None))
     monkeypatch.setattr(dispatcher, "register_kernels", lambda _: None)
-    twin = Twin(NUM_NANS, TWINS[NUM_NANS].function, in_torch=False, ignores="vocab_size")
-    register({NUM_NANS: twin})
-    return twin
+    implementation = Implementation(
+        NUM_NANS, IMPLEMENTATIONS[NUM_NANS].function, in_torch=False, ignores="vocab_size"
+    )
+    register({NUM_NANS: implementation})
+    return implementation
 
 
-def test_a_twin_follows_parameters_that_have_moved(monkeypatch):
-    twin = fitted_to(lambda num_nans_ptr, other_stride, logits_ptr: None, monkeypatch)
-    twin[(1,)](
+def test_an_implementation_follows_parameters_that_have_moved(monkeypatch):
+    implementation = fitted_to(lambda num_nans_ptr, other_stride, logits_ptr: None, monkeypatch)
+    implementation[(1,)](
         out := torch.zeros(1, dtype=torch.int32), 7, logits_ptr=torch.tensor([[torch.nan, 0]])
     )
     assert out.tolist() == [1]

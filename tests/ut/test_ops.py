@@ -20,7 +20,7 @@ def guarded(tensor):
 
 
 @pytest.mark.parametrize("case", op_cases.CASES, ids=str)
-def test_cpu_twin_matches_the_reference_and_writes_nothing_else(case, instruction_set):
+def test_cpu_implementation_matches_the_reference_and_writes_nothing_else(case, instruction_set):
     torch.manual_seed(0)
     expected = case.make_arguments()
     actual, buffers = dict(expected), {}

@@ -1,4 +1,4 @@
-"""Speculation changes how many rows are scored together, so that must not change a row."""
+"""Speculation changes how many tokens are computed together, which must not change any result."""
 
 import pytest
 import torch

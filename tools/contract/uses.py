@@ -120,7 +120,7 @@ class Scan:
                     role = "sets" if function == "setattr" else "reads"
                     self._attribute(scope, first, attribute, role, place)
                 case ast.Call(func=ast.Name(id="replaces"), args=[kernel]):
-                    # `host_kernels.twin.replaces` names most kernels from this package.
+                    # `host_kernels.implementation.replaces` names most kernels from this package.
                     self._named(f"vllm.v1.worker.{_text(scope, kernel)}", place)
                 case ast.Call(args=[first, *others]) if owner := scope.evaluate(first):
                     # As in `flags(config, "enable_dbo")`, which reads that attribute.

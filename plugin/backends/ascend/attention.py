@@ -52,7 +52,7 @@ def to_slots(slot_mapping: Tensor, spacing: int) -> Tensor:
 
 
 def write(key: Tensor, value: Tensor, caches: list[Tensor], slots: Tensor) -> None:
-    """key, value: [rows, heads, size]. slots: [rows], from `to_slots`."""
+    """key, value: [tokens, heads, size]. slots: [tokens], from `to_slots`."""
     torch_npu.npu_scatter_pa_kv_cache(
         key.contiguous(), value.contiguous(), *caches, slots, cache_mode="Norm"
     )
@@ -78,7 +78,7 @@ class Batch(AllDecodes):
         sinks: Tensor | None = None,
         **more: Any,
     ) -> Tensor:
-        """query: [rows, heads, size]. keys, values: from `split_cache`. A window of 0 is none."""
+        """query: [tokens, heads, size]. keys, values: from `split_cache`. A window of 0 is none."""
         masking: dict[str, Any] = {"sparse_mode": CAUSAL, "atten_mask": _mask(query.device)}
         if window:
             # A window counts the query's own token, and `pre_tokens` only those before it.
@@ -86,7 +86,7 @@ class Batch(AllDecodes):
             if not self.causal:
                 masking["next_tokens"] = window - 1
         elif not self.causal or (len(query) == len(self.seq_lens) and sinks is None):
-            # One row a request sees every key, and CANN's decoding kernel takes no mask.
+            # One token a request sees every key, and CANN's decoding kernel takes no mask.
             masking = {"sparse_mode": UNMASKED}
         operator, names = torch_npu.npu_fused_infer_attention_score, NAMES
         if sinks is not None:
@@ -131,7 +131,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> Batch:
         common = common_attn_metadata
-        # A request that only pads a graph has no rows or length, but the graph has rows for it.
+        # A request that only pads a graph has no tokens or length, but the graph has room for it.
         rows = np.diff(common.query_start_loc_cpu.numpy())
         rows[rows == 0] = common.max_query_len
         # On this backend the upper bound is exact: see `runner.py`. DFlash captures without one.

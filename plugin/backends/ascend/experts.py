@@ -15,7 +15,7 @@ COUNTS, ONE_OUTPUT, BY_ROWS = 1, 2, 0
 
 
 def grouped_product(rows: Tensor, matrices: Tensor, counts: Tensor, **more: Any) -> Tensor:
-    """matrices: [groups, inputs, outputs]. counts: the rows of each group."""
+    """matrices: [groups, inputs, outputs]. counts: the tokens of each group."""
     return torch_npu.npu_grouped_matmul(
         [rows],
         [matrices],

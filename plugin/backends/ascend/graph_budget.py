@@ -22,7 +22,7 @@ def planned(config: VllmConfig) -> int:
 
     of_target = len(graph_sizes.of_target(config))
     if heads.is_adopted(config.speculative_config):
-        # It has a graph for each of the target's, and one of a single row for each size.
+        # It has a graph for each of the target's, and one of a single token for each size.
         return 2 * of_target + len(config.get_draft_decode_cudagraph_request_sizes())
     sizes = graph_sizes.of_drafter(config, joins_passes=False) if spec.in_use(config) else {}
     return of_target + sum(map(len, sizes.values()))

@@ -20,8 +20,8 @@ from vllm.v1.worker.gpu.sample import gumbel, logit_bias, logprob, min_p
 from vllm.v1.worker.gpu.sample.gumbel import _DRAFT_NOISE_SALT, _log1p_neg_stable, murmur3_uniform32
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
 
-from ..base.host_kernels import TWINS
-from ..base.host_kernels.twin import Twin, register
+from ..base.host_kernels import IMPLEMENTATIONS
+from ..base.host_kernels.implementation import Implementation, register
 from .states import zero_kv_blocks
 
 RUNNER = "vllm.v1.worker.gpu"
@@ -326,7 +326,7 @@ def _without_blockify(grid: Grid, arguments: dict[str, Any]) -> Grid:
 ZERO_BLOCKS = "vllm.v1.worker.utils._zero_kv_blocks_kernel"
 FILL_IDS = f"{SAMPLE}.logprob._fill_logprob_token_ids_kernel"
 REPLACEMENTS: dict[str, Any] = {
-    ZERO_BLOCKS: Twin(ZERO_BLOCKS, zero_kv_blocks, in_torch=True),
+    ZERO_BLOCKS: Implementation(ZERO_BLOCKS, zero_kv_blocks, in_torch=True),
     f"{RUNNER}.block_table._compute_slot_mappings_kernel": _compute_slots,
     f"{RUNNER}.metrics.logits.get_num_nans": _count_nans,
     f"{RUNNER}.structured_outputs._apply_grammar_bitmask_kernel": _apply_grammar,
@@ -338,7 +338,9 @@ REPLACEMENTS: dict[str, Any] = {
     f"{SAMPLE}.gumbel.gumbel_noised_argmax": _noised_argmax,
     f"{SAMPLE}.gumbel.tl_rand32": _uniform,
     f"{SAMPLE}.logit_bias._bias_kernel": Relaunched(logit_bias._bias_kernel, _widen_stop_tokens),
-    FILL_IDS: Twin(FILL_IDS, _fill_logprob_token_ids, in_torch=True, ignores="PADDED_COLS"),
+    FILL_IDS: Implementation(
+        FILL_IDS, _fill_logprob_token_ids, in_torch=True, ignores="PADDED_COLS"
+    ),
     f"{SAMPLE}.logprob._topk_log_softmax_kernel": Relaunched(
         logprob._topk_log_softmax_kernel, functools.partial(_in_blocks_of, 8192)
     ),
@@ -359,4 +361,11 @@ REPLACEMENTS: dict[str, Any] = {
 def install() -> None:
     # At its own size, this one overflows the on-chip buffer.
     override_kernel_heuristics({f"{SAMPLE}.penalties._penalties_kernel": {"BLOCK_SIZE": 2048}})
-    register(REPLACEMENTS | {name: twin for name, twin in TWINS.items() if twin.in_torch})
+    register(
+        REPLACEMENTS
+        | {
+            name: implementation
+            for name, implementation in IMPLEMENTATIONS.items()
+            if implementation.in_torch
+        }
+    )

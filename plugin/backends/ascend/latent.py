@@ -23,7 +23,7 @@ def split_cache(cache: Tensor) -> list[Tensor]:
 
 
 def attend(batch: Batch, query: tuple[Tensor, ...], caches: list[Tensor], scale: float) -> Tensor:
-    """query: its latent and its rotary part, each [rows, heads, size]. caches: the same two."""
+    """query: its latent and its rotary part, each [tokens, heads, size]. caches: the same two."""
     (latents, rotary_keys), heads = caches, query[0].shape[1]
     if spare := next_power_of_2(heads) - heads:  # The operator takes no other count.
         query = tuple(F.pad(part, (0, 0, 0, spare)) for part in query)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 DTYPES, MAX_HEAD_SIZE = [torch.bfloat16, torch.float16], 256
 # FIA's C++: `CheckFeatureHeadDim` and `CheckFeatureAxisInfo`.
 LATENT_SIZES, MAX_LATENT_HEADS = (512, 64), 128
-# vllm-ascend's attention_v1.py: the one block size that it uses, and 16 rows a verification.
+# vllm-ascend's attention_v1.py: the one block size that it uses, and 16 tokens a verification.
 BLOCK_SIZE, MAX_DRAFTS = 128, 15
 # FIA's docs: "TND", the table of axes and "num_key_value_heads".
 MAX_REQUESTS, MAX_LENGTH, MAX_HEADS, MAX_GROUP = 4096, 262144, 256, 64
@@ -137,14 +137,18 @@ class AscendLimits(Limits):
     def of_sinks(self, has_sinks: bool, head_size: int) -> Iterator[Limit]:
         yield (
             has_sinks and head_size > MAX_SINK_SIZE,
-            f"sinks on heads of {head_size}",
+            f"sinks on attention heads of {head_size}",
             ANOTHER_MODEL,
         )
 
     def of_heads(self, heads: int, kv_heads: int, head_size: int) -> Iterator[Limit]:
-        yield head_size > MAX_HEAD_SIZE, f"a head size of {head_size}", ANOTHER_MODEL
+        yield head_size > MAX_HEAD_SIZE, f"an attention head size of {head_size}", ANOTHER_MODEL
         yield heads > MAX_HEADS, f"{heads} attention heads on one device", SPLIT
-        yield heads > MAX_GROUP * kv_heads, f"{heads // kv_heads} heads for each KV head", SPLIT
+        yield (
+            heads > MAX_GROUP * kv_heads,
+            f"{heads // kv_heads} query heads for each KV head",
+            SPLIT,
+        )
 
     def of_latent_heads(self, heads: int, sizes: tuple[int, ...]) -> Iterator[Limit]:
         yield sizes != LATENT_SIZES, f"latent and rotary sizes of {sizes}", ANOTHER_MODEL

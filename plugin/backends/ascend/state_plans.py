@@ -1,4 +1,4 @@
-"""Works out, once a step, which rows and states each recurrent layer's operators take."""
+"""Works out, once a step, which tokens and states each recurrent layer's operators take."""
 
 from typing import Any, NamedTuple
 
@@ -27,10 +27,10 @@ class Group(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """All that the host knows. It depends only on how many rows each request has, and saves.
+    """All that the host knows. It depends only on how many tokens each request has, and saves.
 
-    The convolution reads from every request's fetched state, followed by the step's rows. `reads`
-    has each tap of each row, then each token of each new state. A read of a state moves on by its
+    The convolution reads from every request's fetched state, followed by the step's tokens. `reads`
+    has each tap of each token, then each token of each new state. A read of a state moves on by its
     request's number of accepted drafts: `shifted_by` is that request, or else one past the last.
     """
 
@@ -103,7 +103,7 @@ class PlanBuilder(StateBuilder):
         common = common_attn_metadata
         batch = super().build(common_prefix_len, common, *args, **kwargs)
         rows, saved = np.diff(common.query_start_loc_cpu.numpy()), batch.num_saved.numpy()
-        # A request that only pads a graph has no rows, but the graph has rows for it.
+        # A request that only pads a graph has no tokens, but the graph has room for it.
         saved[rows == 0] = rows[rows == 0] = common.max_query_len
         is_real = batch.query_start_loc.diff() > 0
         blocks = self.blocks[: len(rows)].copy_(batch.blocks * is_real[:, None])

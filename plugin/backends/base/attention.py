@@ -38,7 +38,7 @@ class PagedAttention(AttentionImpl):
     def attend(
         self, out: Tensor, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: Any
     ) -> None:
-        """Writes the keys and values, then attends. The first four are [rows, heads, head_size]."""
+        """Writes the KV cache, then attends. The first four are [tokens, heads, head_size]."""
         raise NotImplementedError
 
     def do_kv_cache_update(

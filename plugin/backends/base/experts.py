@@ -29,9 +29,9 @@ class Experts(UnquantizedFusedMoEMethod):
         return {}
 
     def mix(self, layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-        """Each row's weighted sum over those of its experts that this rank holds.
+        """Each token's weighted sum over those of its experts that this rank holds.
 
-        weights, experts: [rows, top_k]. Experts have their local numbers, and -1 is another rank's.
+        weights, experts: [tokens, top_k]. Experts have local numbers, and -1 is another rank's.
         """
         raise NotImplementedError
 

@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 
 class AllDecodes:
-    """Mixed into attention metadata, it sends every row down vLLM's absorbed path."""
+    """Mixed into attention metadata, it sends every token down vLLM's absorbed path."""
 
     slot_mapping: Tensor
     # vLLM asks only that these are there.
@@ -34,7 +34,7 @@ class LatentAttention(MLAAttentionImpl):
 
 
 class NoPrefill(MLAPrefillBackend):
-    """vLLM wants a backend for expanded keys, though no row reaches it."""
+    """vLLM wants a backend for expanded keys, though no token reaches it."""
 
     @staticmethod
     def get_name() -> str:

@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ...ops.cpu import twins
+from ...ops.cpu import kernels
 from ...ops.cpu.arguments import BLOCK_MULTIPLE
 from ...ops.cpu.decoder import PagedBatch
 from ..base.attention import PagedAttention
@@ -83,7 +83,7 @@ class CpuAttention(PagedAttention):
     ) -> None:
         if self.owns_cache:
             self.do_kv_cache_update(None, key, value, cache, batch.slot_mapping)
-        twins.paged_attention(
+        kernels.paged_attention(
             out.flatten(1),
             query.flatten(1),
             cache,
@@ -100,4 +100,4 @@ class CpuAttention(PagedAttention):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        twins.write_kv(kv_cache, key.flatten(1), value.flatten(1), slot_mapping)
+        kernels.write_kv(kv_cache, key.flatten(1), value.flatten(1), slot_mapping)

@@ -1,7 +1,7 @@
 """Collectives over gloo, with every sum taken in float32 and in rank order.
 
-gloo's own sums go round a ring, in an order that depends on where an element lies. A row's bits
-would then depend on the rows beside it.
+gloo's own sums go round a ring, in an order that depends on where an element lies. A token's bits
+would then depend on the tokens beside it.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Experts on the packed matrix product. A step reads only the experts that its rows chose."""
+"""Experts on the packed matrix product. A step reads only the experts that its tokens chose."""
 
 import functools
 from typing import Any
@@ -23,7 +23,7 @@ class CpuExperts(Experts):
     def mix(self, layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         chosen, order = experts.flatten().sort()
         starts = torch.searchsorted(chosen, torch.arange(layer.local_num_experts + 1))
-        # Another rank's experts are -1, so their rows sort first and are left out.
+        # Another rank's experts are -1, so their tokens sort first and are left out.
         held, starts = order[starts[0] :], starts - starts[0]
 
         def product(rows: Tensor, name: str) -> Tensor:

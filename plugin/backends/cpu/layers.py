@@ -11,7 +11,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3RotaryEmbedding
 
-from ...ops.cpu import twins
+from ...ops.cpu import kernels
 from .experts import CpuExperts
 from .recurrent import CpuQwenGatedDeltaNetAttention, CpuShortConv
 
@@ -25,10 +25,10 @@ def _norm(layer: Any, x: Tensor, residual: Tensor | None, plus_one: bool) -> Any
         return layer.forward_native(x, residual)
     out, settings = x.new_empty(x.shape), (layer.weight, layer.variance_epsilon, plus_one)
     if residual is None:
-        twins.rms_norm(_rows(out), _rows(x), None, *settings)
+        kernels.rms_norm(_rows(out), _rows(x), None, *settings)
         return out
     total = residual.clone(memory_format=torch.contiguous_format)
-    twins.rms_norm(_rows(out), _rows(x), _rows(total), *settings)
+    kernels.rms_norm(_rows(out), _rows(x), _rows(total), *settings)
     return out, total
 
 
@@ -45,7 +45,7 @@ class CpuGemmaRMSNorm(GemmaRMSNorm):
 class CpuSiluAndMul(SiluAndMul):
     def forward_oot(self, x: Tensor) -> Tensor:
         out = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
-        twins.silu_and_mul(_rows(out), _rows(x))
+        kernels.silu_and_mul(_rows(out), _rows(x))
         return out
 
 
@@ -59,7 +59,7 @@ class CpuRotaryEmbedding(RotaryEmbedding):
         def rotated(x: Tensor) -> Tensor:
             out = x.clone(memory_format=torch.contiguous_format)
             table = self._match_cos_sin_cache_dtype(x)
-            twins.rotary(
+            kernels.rotary(
                 out.view(positions.numel(), -1), positions.flatten(), table, self.head_size
             )
             return out

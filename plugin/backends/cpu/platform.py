@@ -43,7 +43,7 @@ class CpuPlatform(BasePlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        # Importing this replaces CUDA's streams and events with stand-ins. That must happen before
+        # Importing this replaces CUDA's streams and events with dummies. That must happen before
         # vLLM's runner is imported, and this is the first hook that runs only in workers.
         import vllm.v1.worker.cpu.shm  # noqa: F401
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ...ops.cpu import arguments, library, twins
+from ...ops.cpu import arguments, kernels, library
 from ...ops.cpu.arguments import packed_shape
 from ...ops.cpu.memory import allocate_together
 from ...ops.cpu.packing import pack, pack_quantized, quantize
@@ -60,7 +60,7 @@ class Stack:
 
     def __call__(self, x: Tensor, starts: Tensor) -> Tensor:
         out = x.new_empty(len(x), self.outputs)
-        twins.grouped_linear(out, x, starts, *self.packed)
+        kernels.grouped_linear(out, x, starts, *self.packed)
         return out
 
     def by_head(self, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import Tensor
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 
-from ...ops.cpu import twins
+from ...ops.cpu import kernels
 from ...ops.recurrent import StateBatch
 from ..base.recurrent import Convolution, DeltaNet, Recurrent, StateBuilder
 from .limits import limits
@@ -25,7 +25,7 @@ class CpuRecurrent(Recurrent):
 
     def convolve(self, x: Tensor, batch: StateBatch, silu: bool) -> Tensor:
         out = x.new_empty(x.shape)
-        twins.causal_conv(out, x, *self._taps, silu, self.kv_cache[0], *batch)
+        kernels.causal_conv(out, x, *self._taps, silu, self.kv_cache[0], *batch)
         return out
 
 
@@ -47,5 +47,5 @@ class CpuQwenGatedDeltaNetAttention(CpuRecurrent, DeltaNet):
         self, qkv: Tensor, gate: Tensor, strength: Tensor, step: Tensor, batch: StateBatch
     ) -> Tensor:
         out, states = gate.new_empty(gate.shape), self.kv_cache[1]
-        twins.gated_delta_rule(out, qkv, gate, strength, step, *self._weights, states, *batch)
+        kernels.gated_delta_rule(out, qkv, gate, strength, step, *self._weights, states, *batch)
         return out

@@ -1,4 +1,4 @@
-"""The Ascend twins of the ops: Ascend C where it matches the reference here, otherwise Triton."""
+"""The ops on Ascend: in Ascend C where that matches the reference here, otherwise in Triton."""
 
 import functools
 from collections.abc import Callable
@@ -20,40 +20,40 @@ def _compiled(name: str) -> Callable[..., None]:
     torch.ops.load_library(str(spec.origin))
     launch, describe = getattr(torch.ops.volley_ascend, name), getattr(arguments, name)
 
-    def twin(*args: Any, **kwargs: Any) -> None:
+    def implementation(*args: Any, **kwargs: Any) -> None:
         fields = describe(*args, **kwargs).values()
         tensors = [field for field in fields if isinstance(field, torch.Tensor)]
         launch(tensors, list(fields)[len(tensors) :])
 
-    return twin
+    return implementation
 
 
 def load(device: torch.device) -> tuple[dict[str, Callable[..., None]], dict[str, str]]:
-    """By each op's name: its twin, and why that is Triton's if it has a compiled one."""
-    from .. import triton_twins
+    """By each op's name: its implementation, and why that is Triton's if it has a compiled one."""
+    from .. import triton_kernels
     from . import triton_memcpy
 
-    twins: dict[str, Callable[..., None]] = {
+    implementations: dict[str, Callable[..., None]] = {
         "batch_memcpy": triton_memcpy.batch_memcpy,
-        "lay_out_draft": triton_twins.lay_out_draft,
-        "verify": triton_twins.verify,
+        "lay_out_draft": triton_kernels.lay_out_draft,
+        "verify": triton_kernels.verify,
     }
     problems = {}
     for name in IN_ASCEND_C:
         try:
-            if SELF_TESTS[name](twin := _compiled(name), device):
-                twins[name] = twin
+            if SELF_TESTS[name](implementation := _compiled(name), device):
+                implementations[name] = implementation
             else:
                 problems[name] = "it does not match its reference on this device"
         except (OSError, RuntimeError) as error:
             problems[name] = str(error)
-    return twins, problems
+    return implementations, problems
 
 
 @functools.cache
 def install(device: torch.device) -> dict[str, str]:
     """Makes the ops run on NPU tensors. Returns the problems of `load`."""
-    twins, problems = load(device)
-    for name, twin in twins.items():
-        getattr(ops, name).add_twin("PrivateUse1", twin)
+    implementations, problems = load(device)
+    for name, implementation in implementations.items():
+        getattr(ops, name).add_implementation("PrivateUse1", implementation)
     return problems

@@ -119,10 +119,13 @@ def state_batch(starts: Tensor, blocks: Tensor, resumes: Tensor, num_saved: Tens
 
 def rotary_table(cos_sin: Tensor, dtype: torch.dtype, head_size: int) -> Rows:
     length, rotary_dim = cos_sin.shape
-    require(rotary_dim % 2 == 0 and rotary_dim <= head_size, "the rotary table does not fit a head")
+    require(
+        rotary_dim % 2 == 0 and rotary_dim <= head_size,
+        "the rotary table does not fit an attention head",
+    )
     return rows("cos_sin", cos_sin, dtype, length, rotary_dim)
 
 
 def check_query_width(width: int, pages: Cache) -> None:
     group, rest = divmod(width, pages.num_heads * pages.head_size)
-    require(group > 0 and rest == 0, "the query heads must divide among the cache's heads")
+    require(group > 0 and rest == 0, "the query heads must divide among the KV heads")

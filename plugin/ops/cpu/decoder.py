@@ -37,7 +37,7 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class PagedBatch:
-    """Where the rows of a pass read and write the cache; see `write_kv` and `paged_attention`."""
+    """Where the tokens of a pass read and write the cache; see `write_kv` and `paged_attention`."""
 
     query_start_loc: Tensor
     seq_lens: Tensor

@@ -1,4 +1,4 @@
-"""The CUDA twins of the ops: those from `csrc/cuda/` if they can run, and otherwise Triton's."""
+"""The ops on CUDA: the kernels from `csrc/cuda/` if they can run, and otherwise Triton's."""
 
 import functools
 from importlib.util import find_spec
@@ -9,7 +9,7 @@ from .native import Library
 
 
 def load() -> tuple[Any, str | None]:
-    """The twins, and why they are Triton's if they are."""
+    """The implementations, and why they are Triton's if they are."""
     if (spec := find_spec(f"{__name__}._kernels")) is None:
         problem = "the package was installed without a working nvcc"
     else:
@@ -19,15 +19,15 @@ def load() -> tuple[Any, str | None]:
             return library, None
         except (OSError, RuntimeError) as error:
             problem = f"the compiled ones cannot run here ({error})"
-    from .. import triton_twins
+    from .. import triton_kernels
 
-    return triton_twins, problem
+    return triton_kernels, problem
 
 
 @functools.cache
 def install() -> str | None:
-    """Makes the ops run on CUDA tensors. Returns why the twins are Triton's, if they are."""
-    twins, problem = load()
+    """Makes the ops run on CUDA tensors. Returns why they fall back to Triton, if they do."""
+    implementations, problem = load()
     for op in (ops.batch_memcpy, ops.lay_out_draft, ops.verify):
-        op.add_twin("CUDA", getattr(twins, op.name))
+        op.add_implementation("CUDA", getattr(implementations, op.name))
     return problem

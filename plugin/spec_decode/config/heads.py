@@ -96,7 +96,7 @@ def configure(spec: SpeculativeConfig, head: Head) -> None:
             f"On this platform, vLLM serves {NAMES[method]} itself. Remove speculator_options."
         )
     else:
-        logger.warning('On this platform vLLM serves the head. Set "method" to "%s".', method)
+        logger.warning('On this platform vLLM serves the draft head. Set "method" to "%s".', method)
 
 
 def _block(spec: SpeculativeConfig, hf_config: Any) -> int:

@@ -20,7 +20,7 @@ EXACT: TypicalThresholds = None, 0.0, 0.0
 
 
 class ExactAcceptance(RejectionSampler):
-    """Samples every row as plain decoding would, and keeps the drafts that equal the samples.
+    """Samples each position as plain decoding would, and keeps the drafts that equal the samples.
 
     A sample depends only on its logits, seed and position, so no drafter can change the text.
     """

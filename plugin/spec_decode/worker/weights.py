@@ -51,8 +51,8 @@ def check_mtp(vllm_config: VllmConfig) -> None:
     if not any(map(own.search, _read(loader, draft))):
         raise ValueError(
             f"The config of {target.model} names an MTP head, but its weights were saved without "
-            'it. Serve a checkpoint that has the head, or set "model" to another drafter, such as '
-            '"suffix", with "method": "volley".'
+            'it. Serve a checkpoint that has the MTP head, or set "model" to another drafter, '
+            'such as "suffix", with "method": "volley".'
         )
 
 

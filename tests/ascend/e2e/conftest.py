@@ -1,4 +1,4 @@
-"""These run on an NPU, or on the stand-in when `tests/ascend/test_stand_in.py` starts them."""
+"""These run on an NPU, or on the simulated one when `../test_simulated_npu.py` starts them."""
 
 import multiprocessing
 import os
@@ -8,8 +8,10 @@ import pytest
 from tests.ascend.e2e import cpu_peer
 from tests.e2e.conftest import _worker_imported  # noqa: F401
 
-STAND_IN = os.environ.get("STAND_IN_BUILD")
-stand_in_only = pytest.mark.skipif(not STAND_IN, reason="only the stand-in can count or fake this")
+SIMULATED_NPU = os.environ.get("SIMULATED_NPU_BUILD")
+simulated_npu_only = pytest.mark.skipif(
+    not SIMULATED_NPU, reason="only the simulated NPU can count or fake this"
+)
 
 
 @pytest.fixture(scope="session")
@@ -20,11 +22,11 @@ def check():
 
 @pytest.fixture
 def with_ascend_c(monkeypatch):
-    """On the stand-in, engines otherwise run as after an install without CANN."""
+    """On the simulated NPU, engines otherwise run as after an install without CANN."""
     from vllm_volley.ops import ascend
 
-    if STAND_IN:
-        monkeypatch.setattr(ascend, "__path__", [*ascend.__path__, STAND_IN])
+    if SIMULATED_NPU:
+        monkeypatch.setattr(ascend, "__path__", [*ascend.__path__, SIMULATED_NPU])
 
 
 def in_a_child(function, *args):

@@ -1,4 +1,4 @@
-"""A worker extension that counts what each step asks of the stand-in."""
+"""A worker extension that counts what each step asks of the simulated NPU."""
 
 from unittest import mock
 

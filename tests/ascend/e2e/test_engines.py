@@ -7,7 +7,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.ascend.e2e import variants
-from tests.ascend.e2e.conftest import STAND_IN, stand_in_only
+from tests.ascend.e2e.conftest import SIMULATED_NPU, simulated_npu_only
 from tests.e2e import counting, drafting, scripted, trained_heads
 from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
 from tests.e2e.multicard.cluster import cluster
@@ -67,7 +67,7 @@ def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
         assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
         first = answers(llm)
         check(target, PROMPTS, first)
-        if STAND_IN:
+        if SIMULATED_NPU:
             llm.collective_rpc("count_steps")
             generate(llm, PROMPTS[:5], greedy(COUNT))
             (steps,) = llm.collective_rpc("counted_steps")
@@ -98,7 +98,7 @@ def test_a_good_head_keeps_the_text_while_k_changes_with_one_wait_a_step(
     with npu_engine(target, speculative_config=spec, compilation_config=graphs) as llm:
         script(9, 9, 0, 2, scripted.MIXED)
         trained_heads.check_text_and_acceptance(llm, count=3, length=12)
-        if STAND_IN:
+        if SIMULATED_NPU:
             script(2)
             llm.collective_rpc("count_steps")
             generate(llm, PROMPTS[:2], greedy(5))
@@ -116,7 +116,7 @@ def test_the_default_options_give_the_cpus_answers_as_k_changes(
     with npu_engine(target, speculative_config=spec, compilation_config={}) as llm:
         check(target, PROMPTS, answers(llm))
         assert acceptance(llm) > 0.05
-        if STAND_IN:
+        if SIMULATED_NPU:
             ((captured, planned),) = llm.collective_rpc("graphs_captured_and_planned")
             assert 0.8 * planned <= captured <= planned
 
@@ -130,7 +130,7 @@ def test_windows_interleaved_rotary_and_other_head_sizes_give_the_cpus_answers(
         check(model, PROMPTS, answers(llm))
 
 
-@stand_in_only
+@simulated_npu_only
 def test_a_missed_update_a_stale_pointer_or_an_inexact_length_changes_the_answers(
     target, check, tmp_path
 ):
@@ -180,7 +180,7 @@ def test_experts_and_latent_attention_on_two_devices_give_the_cpus_answers(
         result = volley_command("doctor", *models, "-tp", "2")
     assert result.returncode == 0, result.stdout
     assert "HCCL on 2 devices, eagerly and in a graph; matches" in result.stdout
-    if STAND_IN:
+    if SIMULATED_NPU:
         assert len({name for name, *_ in used}) == 10
         assert not used - tried
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests import families, wrapped_heads
-from tests.ascend.e2e.conftest import STAND_IN
+from tests.ascend.e2e.conftest import SIMULATED_NPU
 from tests.ascend.e2e.test_engines import npu_engine
 from tests.e2e import oracle
 from tests.e2e.drafting import watch
@@ -84,7 +84,7 @@ def test_a_hybrid_needs_batch_memcpy(form, check, tmp_path, request):
         return [prompt], tokens_of([result])
 
     with npu_engine(path, speculative_config=volley(None, K), **arguments) as llm:
-        if STAND_IN:
+        if SIMULATED_NPU:
             assert ("batch_memcpy" in llm.collective_rpc("kernel_problems")[0]) == (
                 form == "Triton"
             )

@@ -1,4 +1,4 @@
-"""The doctor's checks of the operators, and the rules of the stand-in that they run on."""
+"""The doctor's checks of the operators, and the rules of the simulated NPU that they run on."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch_npu
 
-from tests.ascend.e2e.conftest import in_a_child, stand_in_only
+from tests.ascend.e2e.conftest import in_a_child, simulated_npu_only
 from tests.e2e.test_doctor import volley
 from tests.models import add_tokenizer, make_tiny
 
@@ -115,7 +115,7 @@ FAULTS = {
 }
 
 
-@stand_in_only
+@simulated_npu_only
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_doctor_names_just_the_variants_that_a_fault_touches(fault, monkeypatch):
     import_module("vllm_volley.backends.ascend.self_tests.variants")  # Once, not in each child.
@@ -167,7 +167,7 @@ def capture_until_the_streams_run_out():
     assert "no stream for another graph. List fewer" in message
 
 
-@stand_in_only
+@simulated_npu_only
 def test_running_out_of_streams_gives_the_fix():
     in_a_child(capture_until_the_streams_run_out)
 

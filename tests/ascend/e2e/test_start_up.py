@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 
-from tests.ascend.e2e.conftest import stand_in_only
+from tests.ascend.e2e.conftest import simulated_npu_only
 from tests.e2e.engines import volley
 from tests.families import DELTA_NET, EXPERTS
 from tests.models import DEEPSEEK, TINY
@@ -70,8 +70,8 @@ def test_the_block_size_and_a_checkpoints_float32_are_adjusted(tmp_path):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ({"head_dim": 272}, "a head size of 272"),
-        (heads(130, 2), "65 heads for each KV head"),
+        ({"head_dim": 272}, "an attention head size of 272"),
+        (heads(130, 2), "65 query heads for each KV head"),
         (heads(258, 258), "258 attention heads on one device"),
         ({"model_type": "gemma2"}, "capped attention scores"),
         (DEEPSEEK | {"kv_lora_rank": 256}, r"sizes of \(256, 64\)"),
@@ -187,13 +187,13 @@ def open_device(config, local_rank, rank):
     return opened.device.index
 
 
-@stand_in_only
+@simulated_npu_only
 def test_ranks_8_to_15_of_two_machines_take_devices_0_to_7(tmp_path):
     config = configure(tmp_path, heads(16, 16), tensor_parallel_size=16, nnodes=2, node_rank=1)
     assert [open_device(config, rank - 8, rank) for rank in range(8, 16)] == list(range(8))
 
 
-@stand_in_only
+@simulated_npu_only
 def test_only_the_visible_devices_are_used(tmp_path, monkeypatch):
     config = configure(tmp_path, tensor_parallel_size=2)
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,6")

@@ -1,4 +1,4 @@
-"""Which variants of the operators other processes called on the stand-in."""
+"""Which variants of the operators other processes called on the simulated NPU."""
 
 import contextlib
 import pickle
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.ascend.e2e.conftest import STAND_IN
+from tests.ascend.e2e.conftest import SIMULATED_NPU
 
 
 def _variant(name, args, kwargs):
@@ -28,7 +28,7 @@ def recorded():
     """Yields a set, which it fills on leaving. On an NPU that stays empty."""
 
     def files():
-        return set(Path(STAND_IN).glob("call-*.record")) if STAND_IN else set()
+        return set(Path(SIMULATED_NPU).glob("call-*.record")) if SIMULATED_NPU else set()
 
     found, earlier = set(), files()
     yield found

@@ -127,7 +127,7 @@ void DataCopyPad(const GlobalTensor<T>& to, const LocalTensor<T>& from,
   core.stores.push_back([=] { std::memcpy(to.data, from.data, extent.blockLen); });
 }
 
-// What the stand-in for bisheng makes of `kernel<<<count, nullptr, stream>>>(job)`.
+// What the emulated bisheng makes of `kernel<<<count, nullptr, stream>>>(job)`.
 template <class Job>
 auto launch(void (*kernel)(Job), int64_t count, void*, void*) {
   require(count >= 1 && count <= 65535, "a launch has 1 to 65535 blocks");

@@ -60,7 +60,7 @@ def run_cases():
     import vllm.v1.worker.cpu.shm  # noqa: F401
 
     from tests.ascend.lowered import cases
-    from vllm_volley.ops import triton_twins
+    from vllm_volley.ops import triton_kernels
     from vllm_volley.ops.ascend import triton_memcpy
 
     launched = compiler.interpret_launches()
@@ -70,9 +70,11 @@ def run_cases():
     current_platform.register_triton_kernel_overrides()
     keys = [(name, seed) for name in cases.CASES for seed in cases.SEEDS]
     report["vllm"] = {key: outcome(cases.run, *key) for key in keys}
-    twins = SimpleNamespace(**vars(triton_twins) | {"batch_memcpy": triton_memcpy.batch_memcpy})
+    implementations = SimpleNamespace(
+        **vars(triton_kernels) | {"batch_memcpy": triton_memcpy.batch_memcpy}
+    )
     report["draws"] = draws()
-    report["ops"] = outcome(op_cases.check, op_cases.CASES, twins)
+    report["ops"] = outcome(op_cases.check, op_cases.CASES, implementations)
     report["lowered"] = defaultdict(list)
     for name, linalg in launched:
         report["lowered"][name].append(linalg)
@@ -81,7 +83,7 @@ def run_cases():
 
 
 def errors(name, variant):
-    """Of a launch that the stand-in recorded."""
+    """Of a launch that the simulated NPU recorded."""
     kernel = pkgutil.resolve_name(name)
     kernel = getattr(getattr(kernel, "func", None), "original", kernel)  # See `Relaunched`.
     while not isinstance(kernel, triton.JITFunction):
@@ -120,4 +122,4 @@ def compile_engine_launches(folder):
 
 
 load_general_plugins()
-torch.save(run_cases() | compile_engine_launches(os.environ["STAND_IN_BUILD"]), sys.argv[1])
+torch.save(run_cases() | compile_engine_launches(os.environ["SIMULATED_NPU_BUILD"]), sys.argv[1])

@@ -1,4 +1,4 @@
-"""The cases of the CPU's twins, as far as the Ascend backend allows them, at a real vocabulary."""
+"""The host kernels' cases, as far as the Ascend backend allows them, at a real vocabulary."""
 
 import sys
 from contextlib import ExitStack

@@ -71,7 +71,7 @@ def test_the_default_options_on_four_ranks_give_the_text_of_one(pair, monkeypatc
         assert acceptance(llm) > 0.5
         script(scripted.CLOCK)
         assert tokens_of(generate(llm, PROMPTS, seeded())) == expected
-        if ON_CPU:  # Sums over ranks keep each row's bits its own.
+        if ON_CPU:  # Sums over ranks keep each token's bits its own.
             plain = seeded(logprobs=2, extra_args={"volley": "off"})
             assert details(generate(llm, PROMPTS[-1:], plain[-1])) == details(together[-1:])
 

@@ -26,7 +26,7 @@ WITH_EXPERTS = "W8A8", "W4A16", "GPTQ, activation order", "AWQ", "FP8 by block",
 
 
 def check_scores(floats, results, is_narrow, tolerance=0.03):
-    """Inputs are rounded to 8 bits for 4-bit weights. Such an error may swap a row's experts."""
+    """Inputs are rounded to 8 bits for 4-bit weights. Such an error may swap a token's experts."""
     errors = oracle.score_errors(floats, results)
     assert errors.quantile(0.95) < tolerance if is_narrow else errors.max() < 0.001
 

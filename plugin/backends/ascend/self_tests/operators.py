@@ -18,7 +18,7 @@ from .. import attention, graphs, latent, layers, products, sampling
 from ..experts import AscendExperts
 from ..limits import BLOCK_SIZE, LATENT_SIZES
 
-# The rows of two requests in each kind of step. CANN picks its kernel by them.
+# The tokens of two requests in each kind of step. CANN picks its kernel by them.
 STEPS = {"prefill": (1, 150), "decode": (1, 1), "verify": (6, 6)}
 # One request is longer than the mask, and the other has just entered its second block.
 LENGTHS = attention.MASK_SIZE + 50, BLOCK_SIZE + 30
@@ -55,8 +55,8 @@ def paged_attention(
     rows, lengths = STEPS[step], [LENGTHS[0] + window, LENGTHS[1]]
     query = noise(sum(rows), heads, head_size).to(dtype)
     key, value = noise(2, sum(lengths), kv_heads, head_size).to(dtype)
-    # These keys draw all the attention of the first request's last row. They are its own and, with
-    # a window, one on each side of the edge. An error of one position then changes the result.
+    # These keys draw all the attention of the first request's last token. They are its own and,
+    # with a window, one on each side of the edge. An error of one position then changes the result.
     last, first_heads = lengths[0] - 1, query[rows[0] - 1, :: heads // kv_heads].float()
     magnet = first_heads * 16 / (scale * first_heads.square().sum(1, keepdim=True))
     key[[last, last - window + 1, last - window] if window else [last]] = magnet.to(dtype)
@@ -146,7 +146,7 @@ def experts(
     gate_up = (noise(count, 2 * size, hidden_size) * hidden_size**-0.5).to(dtype)
     down = (noise(count, hidden_size, size) * size**-0.5).to(dtype)
     chosen = noise(3, count).topk(per_token).indices.int()
-    if expert_parallel:  # One row has one expert on another rank, and one has all of them there.
+    if expert_parallel:  # One token has one expert on another rank, and one has all of them there.
         chosen[0, 0] = chosen[1] = -1
     layer = SimpleNamespace(
         w13_weight=gate_up.to(device),
@@ -197,7 +197,7 @@ def quantized_linear(
 def quantized_experts(
     device: torch.device, dtype: torch.dtype, bits: int, inputs: int, outputs: int
 ) -> None:
-    """One expert has no rows, and one row is another rank's."""
+    """One expert has no tokens, and one token is another rank's."""
     whole, counts = _quantized(bits, 3 * outputs, inputs), [2, 0, 3]
     matrices = [whole.part(slice(i * outputs, (i + 1) * outputs), slice(None)) for i in range(3)]
     x = _in_steps(6, inputs) / torch.tensor([64, 128]).repeat(3)[:, None]

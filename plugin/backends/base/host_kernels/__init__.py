@@ -1,7 +1,7 @@
-"""Twins of the Triton kernels that vLLM's runner launches.
+"""Implementations of the Triton kernels that vLLM's runner launches.
 
 Most are in NumPy, for tensors in host memory. Those of its speculators are in torch, and Ascend
-runs them too. Each takes its kernel's arguments by name: see `twin.py`.
+runs them too. Each takes its kernel's arguments by name: see `implementation.py`.
 """
 
 import functools
@@ -21,9 +21,9 @@ from . import (  # noqa: F401
     speculation,
     thinking,
 )
-from .twin import TWINS, register
+from .implementation import IMPLEMENTATIONS, register
 
 
 @functools.cache
 def install() -> None:
-    register(TWINS)
+    register(IMPLEMENTATIONS)

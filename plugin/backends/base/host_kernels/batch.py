@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .twin import Array, replaces, spans
+from .implementation import Array, replaces, spans
 
 
 @replaces("gpu.input_batch._prepare_prefill_inputs_kernel", ignores="LOOKAHEAD_BLOCK")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .twin import Array, replaces, spans
+from .implementation import Array, replaces, spans
 
 
 def _int32_at(address: int, offset: int, count: int) -> Array:
@@ -82,7 +82,7 @@ def compute_slot_mappings(
     PAD_ID: int,
 ) -> None:
     if CP_SIZE != 1:
-        raise NotImplementedError("Slots under context parallelism have no twin.")
+        raise NotImplementedError("Slots under context parallelism are not implemented.")
     slot_mappings[:] = PAD_ID
     for group in np.flatnonzero(slot_mapping_enabled):
         width, size = block_table_strides[group], block_sizes[group]

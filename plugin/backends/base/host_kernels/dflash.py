@@ -1,4 +1,4 @@
-"""The inputs of a DFlash or DSpark head: the target's rows as context, and a block of queries."""
+"""The inputs of a DFlash or DSpark head: the target's tokens as context, and a block of queries."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
-from .twin import replaces, requests_of_rows
+from .implementation import replaces, requests_of_tokens
 
 
 @replaces(
@@ -51,7 +51,7 @@ def prepare_inputs(
         found = blocks * block_stride + positions % block_size
         return torch.where(is_wanted & (blocks != 0), found, PAD_SLOT_ID)
 
-    rows, request = requests_of_rows(input_batch.query_start_loc[: count + 1], size)
+    rows, request = requests_of_tokens(input_batch.query_start_loc[: count + 1], size)
     last = input_batch.query_start_loc[1 : count + 1] - 1 - num_rejected[:count]
     is_kept = rows <= last[request]
     context_positions[:size] = input_batch.positions[:size] * is_kept

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .twin import replaces, requests_of_rows
+from .implementation import replaces, requests_of_tokens
 
 MODULE = "gpu.spec_decode.target_dependent_ar.speculator"
 
@@ -30,7 +30,7 @@ def prepare_first_pass(
     seq_lens: Tensor,
 ) -> None:
     (count,), size = grid, len(target_input_ids)
-    rows, request = requests_of_rows(query_start_loc[: count + 1], size)
+    rows, request = requests_of_tokens(query_start_loc[: count + 1], size)
     last = query_start_loc[1 : count + 1] - 1 - num_rejected
     newest = torch.where(
         num_sampled > 0, last_sampled[idx_mapping, 0], next_prefill_tokens[0, idx_mapping]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .twin import Array, replaces
+from .implementation import Array, replaces
 
 
 def drafts_before(row: int, inputs: Array, depths: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .twin import Array, replaces, spans
+from .implementation import Array, replaces, spans
 
 
 @replaces("gpu.sample.logprob._topk_log_softmax_kernel", ignores="topk vocab_size TOPK_BLOCK_SIZE")

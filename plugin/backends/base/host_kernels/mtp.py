@@ -1,7 +1,7 @@
 """The inputs of an MTP head with several modules, for text alone.
 
-Each module reads one token further ahead than the one before. So the last rows of a step rest on
-drafts, and if those are rejected, the next step runs the rows again, in place of the rejected ones.
+Each module reads one token further ahead than the one before. So the last tokens of a step rest on
+drafts, and if those are rejected, the next step runs them again, in place of the rejected ones.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
-from .twin import replaces, requests_of_rows
+from .implementation import replaces, requests_of_tokens
 
 MODULE = "gpu.spec_decode.multi_module_mtp.speculator"
 
@@ -24,7 +24,7 @@ def _fill(
 ) -> None:
     """Gives each request the last `num_redone` rows of `cached`, then its kept rows of `new`."""
     starts, size = batch.query_start_loc[: batch.num_reqs + 1], batch.num_tokens
-    rows, request = requests_of_rows(starts, size)
+    rows, request = requests_of_tokens(starts, size)
     sources = rows - num_redone[request]
     back = sources - starts[request]
     is_kept = sources < (starts[1:] - num_rejected)[request]
@@ -68,7 +68,7 @@ def prepare_tokens(
     )
     newest = torch.where(has_sampled, last_sampled[req_indices, 0], ahead[:, 0])
     input_buffers.input_ids[last] = newest.int()
-    rows, request = requests_of_rows(starts, size := input_batch.num_tokens)
+    rows, request = requests_of_tokens(starts, size := input_batch.num_tokens)
     positions = input_batch.positions[:size] - num_redone[request]
     input_buffers.positions[:size] = torch.where(
         rows <= last[request], positions, input_buffers.positions[:size]
@@ -108,7 +108,7 @@ def prepare_hidden_states(
 def pad_spare_slots(
     slot_mappings: Tensor, query_start_loc: Tensor, last_token_indices: Tensor, num_reqs: int
 ) -> None:
-    rows, request = requests_of_rows(query_start_loc[: num_reqs + 1], slot_mappings.shape[1])
+    rows, request = requests_of_tokens(query_start_loc[: num_reqs + 1], slot_mappings.shape[1])
     slot_mappings.masked_fill_(rows > last_token_indices[request], PAD_SLOT_ID)
 
 
@@ -156,7 +156,7 @@ def shift_tokens(
     num_reqs: int,
 ) -> None:
     tokens = input_buffers.input_ids
-    rows, request = requests_of_rows(input_buffers.query_start_loc[: num_reqs + 1], len(tokens))
+    rows, request = requests_of_tokens(input_buffers.query_start_loc[: num_reqs + 1], len(tokens))
     shifted = torch.where(
         rows == last_token_indices[request], draft_tokens[request], tokens.roll(-1)
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .twin import Array, replaces
+from .implementation import Array, replaces
 
 
 @replaces("gpu.spec_decode.ngram.speculator._ngram_scan_kernel", ignores="MAX_N_PO2 BLOCK_L")

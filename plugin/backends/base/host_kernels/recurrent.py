@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .twin import replaces
+from .implementation import replaces
 
 
 def _put(values: Tensor, req_indices: Tensor, new: Tensor) -> None:

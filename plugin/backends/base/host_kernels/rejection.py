@@ -1,4 +1,4 @@
-"""vLLM's classic rejection rule. One twin stands in for its four kernels."""
+"""vLLM's classic rejection rule. One function replaces its four kernels."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .implementation import Array, replaces, spans
 from .sampling import noise
-from .twin import Array, replaces, spans
 
 WORD = 0xFFFFFFFF
 UNIFORM_STEP = np.float32(4.6566127342e-10)

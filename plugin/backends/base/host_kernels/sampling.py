@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .twin import Array, replaces
+from .implementation import Array, replaces
 
 # vLLM's constants: what it adds to a drafter's positions, and its second hash's seed.
 DRAFT_SALT = 1 << 30
@@ -63,7 +63,7 @@ def gumbel_sample(
 ) -> None:
     """vLLM's kernel gives a winner for each block of the vocabulary. Here block 0 has the row's."""
     if logits_cache is not None:
-        raise NotImplementedError("Caching draft logits has no twin.")
+        raise NotImplementedError("Caching draft logits is not implemented.")
     best = local_max.numpy()
     best[:] = -math.inf
     for row, req_index in enumerate(expanded_idx_mapping.tolist()):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .twin import Array, replaces, spans
+from .implementation import Array, replaces, spans
 
 
 @replaces("gpu.spec_decode.rejection_sampler._gather_draft_sampled_kernel", ignores="num_logits")
@@ -20,7 +20,7 @@ def gather_draft_sampled(
     prefill_len: Array,
 ) -> None:
     pos[:] = positions[logits_indices]
-    # The scheduler pads a prompt's last token with rows that nothing drafted.
+    # The scheduler pads a prompt's last token with draft positions that nothing filled.
     padding = (expanded_local_pos > 0) & (
         pos - expanded_local_pos < prefill_len[expanded_idx_mapping]
     )

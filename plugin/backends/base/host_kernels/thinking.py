@@ -6,8 +6,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
+from .implementation import Array, replaces
 from .logits import drafts_before
-from .twin import Array, replaces
 
 FORCED_LOGIT = 1e9
 

@@ -30,8 +30,8 @@ def recognise(hf_config: Any) -> Format:
     names = ", ".join(hf_config.architectures or ["no architecture"])
     if head := head_kind(hf_config):
         raise ValueError(
-            f"The drafter ({names}) is a head for {head.name}, which neither Volley nor vLLM "
-            "serves. Choose another drafter."
+            f"The drafter ({names}) is a draft head for {head.name}, which neither Volley nor "
+            "vLLM serves. Choose another drafter."
         )
     raise ValueError(
         f"The drafter ({names}, model_type {hf_config.model_type!r}) has no format that Volley "

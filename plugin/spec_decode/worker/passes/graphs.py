@@ -42,7 +42,7 @@ class DraftGraphs(CudaGraphManager):
             self._capture_descs[CUDAGraphMode.FULL] = sorted(shapes, key=lambda it: -it.num_tokens)
 
     def find_full(self, num_rows: np.ndarray, num_drafts: int) -> Shape | None:
-        """The smallest full graph for requests with so many rows each, if there is one."""
+        """The smallest full graph for requests with so many tokens each, if there is one."""
         shapes = self.full.get((int(num_rows[0]), num_drafts))
         if not (shapes and self._graphs_captured) or np.ptp(num_rows):
             return None

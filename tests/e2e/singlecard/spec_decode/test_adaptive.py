@@ -51,13 +51,13 @@ def test_a_changing_length_keeps_the_text_the_drafts_and_the_metrics(
     with tiny_engine(target, **arguments) as llm:
         results, steps = watch(llm, prompts, greedy(40), answers)
         name = "vllm:spec_decode_num_verified_tokens_per_pos"
-        scored = [metric.value for metric in llm.get_metrics() if metric.name == name]
-        assert sum(scored) == counter(llm, "spec_decode_num_verified_tokens")
+        verified = [metric.value for metric in llm.get_metrics() if metric.name == name]
+        assert sum(verified) == counter(llm, "spec_decode_num_verified_tokens")
         assert counter(llm, "num_preemptions") > 0
     assert tokens_of(results) == answers
     if drafter.drafts:
         assert not wrong_drafts(drafter, steps)
-    assert scored[0] > scored[1] > scored[2] > 0 or kind == "n-gram"
+    assert verified[0] > verified[1] > verified[2] > 0 or kind == "n-gram"
 
 
 @pytest.mark.parametrize("tracks_blocks", [True, False])

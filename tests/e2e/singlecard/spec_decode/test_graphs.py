@@ -1,4 +1,4 @@
-"""Draft passes as graph replays: real ones on a GPU, and a stand-in on the CPU."""
+"""Draft passes as graph replays: real ones on a GPU, and simulated ones on the CPU."""
 
 import pytest
 from vllm import SamplingParams

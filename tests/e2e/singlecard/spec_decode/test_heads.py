@@ -48,7 +48,7 @@ def block(kind, folder, target, layers=None, block_size=K + 1, **settings):
     return Drafter(head.save(folder), partial(head.drafts, oracle.load(target)), 1)
 
 
-# The library's window ends at the block's start, and vLLM's at each row. So it spans the context.
+# The library's window ends at the block's start, and vLLM's at each token. So it spans the context.
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
 WINDOWED["sliding_window"] = 200
 DEEPSEEK_V3 = DEEPSEEK | {

@@ -1,4 +1,4 @@
-"""Where the stand-in's rules come from. Each refusal names its source.
+"""Where the simulated NPU's rules come from. Each refusal names its source.
 
 OP_PLUGIN is torch_npu's C++ (Ascend/op-plugin, op_plugin/ops/opapi). It checks words and ranks, and
 passes the rest on to CANN, whose C++ is in ops-transformer. Where neither shows a rule, it comes
@@ -33,6 +33,6 @@ def rules_of(project, place):
 
 
 def emulated(holds, what):
-    """For what the device takes, but the stand-in cannot compute."""
+    """For what the device takes, but the simulated NPU cannot compute."""
     if not holds:
-        raise NotImplementedError(f"The stand-in emulates only {what}")
+        raise NotImplementedError(f"The simulated NPU emulates only {what}")

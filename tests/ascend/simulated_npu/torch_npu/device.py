@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_map_only
 
-BUILD = Path(os.environ["STAND_IN_BUILD"])
+BUILD = Path(os.environ["SIMULATED_NPU_BUILD"])
 _library = ctypes.CDLL(BUILD / "libtorch_npu.so")
 current, waits, capturing = (
     ctypes.c_int64.in_dll(_library, name)
@@ -19,7 +19,7 @@ _recorded = set()
 
 def on_cpu(values):
     """The same memory, as CPU tensors."""
-    return tree_map_only(torch.Tensor, torch.ops.stand_in.on_cpu, values)
+    return tree_map_only(torch.Tensor, torch.ops.simulated_npu.on_cpu, values)
 
 
 def describe(values):

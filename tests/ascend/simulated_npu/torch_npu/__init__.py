@@ -1,4 +1,4 @@
-"""A stand-in for torch_npu on CPU memory. `tests.ascend.builds` gives the variables it reads."""
+"""The simulated NPU: a torch_npu on CPU memory. `tests.ascend.builds` sets its variables."""
 
 import torch
 

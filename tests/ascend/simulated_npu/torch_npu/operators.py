@@ -34,7 +34,7 @@ LAYOUTS += ["BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"]
 SCALAR_TYPES = {5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
 UNLIMITED = 2**31 - 1
 NAMES = []
-_schemas = Path(os.environ["STAND_IN_SCHEMAS"]).read_text()
+_schemas = Path(os.environ["SIMULATED_NPU_SCHEMAS"]).read_text()
 _library = torch.library.Library("npu", "DEF")
 
 

@@ -72,7 +72,7 @@ def silu_and_mul(out: Tensor, x: Tensor) -> None:
 
 def rotary(x: Tensor, positions: Tensor, cos_sin: Tensor, head_size: int) -> None:
     count, width = x.shape
-    require(head_size > 0 and width % head_size == 0, "x must hold whole heads")
+    require(head_size > 0 and width % head_size == 0, "x must hold whole attention heads")
     call(
         "rotary",
         rows("x", x, x.dtype, count, width),
@@ -167,7 +167,7 @@ def gated_delta_rule(
 ) -> None:
     (count, width), (_, heads, key_size, value_size), dtype = qkv.shape, states.shape, qkv.dtype
     key_heads, rest = divmod(width - heads * value_size, 2 * key_size)
-    require(key_heads > 0 == rest and heads % key_heads == 0, "qkv must hold whole heads")
+    require(key_heads > 0 == rest and heads % key_heads == 0, "qkv must hold whole DeltaNet heads")
     layer = DeltaLayer(
         address("log_rate", log_rate, torch.float32, heads),
         address("step_bias", step_bias, torch.float32, heads),

@@ -1,4 +1,4 @@
-"""The Ascend backend with no NPU: its e2e suite on the stand-in, then what that run asked for."""
+"""The Ascend backend on the simulated NPU: its e2e suite, then what that run asked for."""
 
 import re
 
@@ -10,13 +10,13 @@ from tests.kernels.builds import python
 pytestmark = pytest.mark.timeout(1500)
 
 
-def test_the_e2e_suite_passes_on_the_stand_in(suite):
+def test_the_e2e_suite_passes_on_the_simulated_npu(suite):
     all_passed = r"\d+ passed(, \d+ deselected)?(, \d+ warnings?)? in"
     assert re.match(all_passed, suite.stdout.splitlines()[-1]), suite.stdout
 
 
-def test_the_stand_in_runs_on_a_cpu_build_of_the_known_good_torch(stand_in):
-    result = python("import torch; print(torch.__version__)", **stand_in)
+def test_the_simulated_npu_runs_on_a_cpu_build_of_the_known_good_torch(simulated_npu):
+    result = python("import torch; print(torch.__version__)", **simulated_npu)
     assert result.stdout.strip() == f"{builds.GOOD.torch}.0+cpu"
 
 
@@ -31,7 +31,7 @@ def test_every_call_and_name_fits_the_real_torch_npu(folder, real, suite, tmp_pa
     assert "matched update" in result.stdout
 
 
-def test_the_package_alone_does_not_reach_the_stand_in():
+def test_the_package_alone_does_not_reach_the_simulated_npu():
     result = python("import vllm.plugins as it; it.load_general_plugins()", VOLLEY_BACKEND="ascend")
     assert "cannot start: torch_npu is not installed" in result.stderr
     assert "pip install 'torch-npu" in result.stderr

@@ -17,18 +17,18 @@ from .... import releases
 Array = np.ndarray[Any, Any]
 
 # By the qualified name of the kernel replaced.
-TWINS: dict[str, "Twin"] = {}
-# A twin need not take these: arrays know their own strides, and it has no blocks of lanes.
+IMPLEMENTATIONS: dict[str, "Implementation"] = {}
+# Parameters that a function need not take: arrays know their strides, and need no tiling.
 LAYOUT = re.compile(r"\w+_stride(_\d)?|BLOCK_SIZE")
 
 
-class Twin:
-    """`twin[grid](...)` calls `function(grid, ...)` with the arguments that `function` names.
+class Implementation:
+    """`it[grid](...)` calls `function(grid, ...)` with the arguments that `function` names.
 
     A parameter has the kernel's name for it, less any `_ptr`. Integer and boolean tensors arrive
     as NumPy views, which index many times faster; floating ones stay tensors.
 
-    in_torch: all stay tensors, and the twin reads no value on the host, so any device can run it.
+    in_torch: all stay tensors, and `function` reads no value on the host, so any device can run it.
     ignores: the kernel's other parameters. They repeat a shape, tune a launch, or belong to a
         feature that start-up refuses.
     """
@@ -45,7 +45,7 @@ class Twin:
         return _parameters_of_original(self.kernel)
 
     def misfits(self) -> list[str]:
-        """The parameters that only the kernel has, and those that the twin needs in vain."""
+        """The kernel's parameters that `function` does not know, and the reverse."""
         known = {*self.taken, *self.ignored}
         unknown = [it for it in self.offered if it not in known and not LAYOUT.fullmatch(it)]
         needed = [name for name, it in self.taken.items() if it.default is Parameter.empty]
@@ -61,7 +61,7 @@ class Twin:
         return launch
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """A twin of a function that launches kernels gets tensors, and no grid."""
+        """An implementation of a function that launches kernels gets tensors, and no grid."""
         return self.function(**self._by_name(args, kwargs))
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -94,9 +94,11 @@ def _parameters_of_original(kernel: str) -> list[str]:
 def replaces(
     kernel: str, *, in_torch: bool = False, ignores: str = ""
 ) -> Callable[[Callable[..., Any]], None]:
-    """Declares the twin of `kernel`, named in full or from `vllm.v1.worker`."""
+    """Declares the implementation of `kernel`, named in full or from `vllm.v1.worker`."""
     name = kernel if kernel.startswith("vllm.") else f"vllm.v1.worker.{kernel}"
-    return lambda function: TWINS.__setitem__(name, Twin(name, function, in_torch, ignores))
+    return lambda function: IMPLEMENTATIONS.__setitem__(
+        name, Implementation(name, function, in_torch, ignores)
+    )
 
 
 def register(replacements: Mapping[str, Any]) -> None:
@@ -106,7 +108,7 @@ def register(replacements: Mapping[str, Any]) -> None:
             theirs = _parameters_of_original(kernel)
         except (ImportError, AttributeError):
             raise releases.misfit(f"replacement for {kernel}", "it does not exist") from None
-        if isinstance(ours, Twin):
+        if isinstance(ours, Implementation):
             if names := ours.misfits():
                 problem = f"only one of them takes {', '.join(names)}"
                 raise releases.misfit(f"replacement for {kernel}", problem)
@@ -118,12 +120,12 @@ def register(replacements: Mapping[str, Any]) -> None:
 
 
 def spans(starts: Array, count: int) -> list[slice]:
-    """The rows of each of `count` requests, from their cumulative starts."""
+    """The tokens of each of `count` requests, from their cumulative starts."""
     bounds = starts[: count + 1].tolist()
     return list(map(slice, bounds, bounds[1:]))
 
 
-def requests_of_rows(starts: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
-    """Each row's number, and its request's. Rows past the last request count as its own."""
+def requests_of_tokens(starts: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    """Each token's number, and its request's. Tokens past the last request count as its own."""
     rows = torch.arange(num_rows, dtype=starts.dtype, device=starts.device)
     return rows, torch.searchsorted(starts[1:], rows, right=True).clamp(max=len(starts) - 2)

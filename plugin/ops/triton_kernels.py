@@ -194,8 +194,8 @@ def _decide(
         loose &= tl.load(typical + request) != 0
         at = _within(rows, num_rows) * stride + _within(drafts, vocab_size)
         logit = tl.load(logits + at).to(tl.float32)
-        bar = tl.minimum(threshold * mass, alpha * tl.exp(moment / mass))
-        chosen = tl.where(loose & (tl.exp(logit - top) > bar), drafts, chosen)
+        required = tl.minimum(threshold * mass, alpha * tl.exp(moment / mass))
+        chosen = tl.where(loose & (tl.exp(logit - top) > required), drafts, chosen)
     kept = tl.minimum(tl.min(tl.where(chosen != drafts, depth + 1, width), 0), tl.maximum(count, 0))
     tl.store(num_sampled + request, kept)
     tl.store(sampled + request * width + depth, tl.where(depth < kept, chosen, -1), depth < width)

@@ -185,7 +185,7 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
 }
 
-TORCH_LIBRARY(stand_in, m) { m.def("on_cpu", on_cpu); }
+TORCH_LIBRARY(simulated_npu, m) { m.def("on_cpu", on_cpu); }
 
 // What Volley's binding takes from the real library.
 c10_npu::NPUStream c10_npu::getCurrentNPUStream(c10::DeviceIndex) {

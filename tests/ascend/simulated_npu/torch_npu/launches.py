@@ -1,6 +1,6 @@
 """Triton launches: each is recorded for Ascend's compiler, and then run on the CPU.
 
-A kernel of vLLM's, or the backend's replacement for it, runs as its NumPy twin, which
+A kernel of vLLM's, or the backend's replacement for it, runs as its NumPy implementation, which
 `test_lowered.py` holds equal to it and which is far faster. Any other runs in Triton's interpreter.
 """
 
@@ -45,20 +45,20 @@ def _variant(value, is_constant):
 
 
 @functools.cache
-def _twins():
+def _implementations():
     from vllm_volley.backends.ascend.host_kernels import REPLACEMENTS
-    from vllm_volley.backends.base.host_kernels.twin import TWINS
+    from vllm_volley.backends.base.host_kernels.implementation import IMPLEMENTATIONS
 
     for name, module in list(sys.modules.items()):
         if name.startswith(("vllm.", "vllm_volley.backends.ascend")):
             device.record("module", name, lambda: None)  # These must import under triton-ascend.
         if name.startswith("vllm.v1.worker") and "tldevice" in vars(module):  # It has no libdevice.
             module.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x))
-    twins = dict(TWINS)
+    implementations = dict(IMPLEMENTATIONS)
     for name, kernel in REPLACEMENTS.items():
-        if name in TWINS and hasattr(kernel, "fn"):
-            twins[_name(kernel)] = TWINS[name]
-    return twins
+        if name in IMPLEMENTATIONS and hasattr(kernel, "fn"):
+            implementations[_name(kernel)] = IMPLEMENTATIONS[name]
+    return implementations
 
 
 def _name(kernel):
@@ -80,8 +80,8 @@ def _on_the_npu(interpret):
 
         kwargs.pop("has_auto_blockify_blacklist_op", None)  # An option of Ascend's compiler.
         grid, args, kwargs = grid(given) if callable(grid) else grid, *device.on_cpu((args, kwargs))
-        if twin := _twins().get(name):
-            return twin[grid](*args, **kwargs)
+        if implementation := _implementations().get(name):
+            return implementation[grid](*args, **kwargs)
         interpret(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     return run
