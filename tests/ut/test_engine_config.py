@@ -197,9 +197,7 @@ def test_pard_2_on_a_hybrid_runs_only_without_the_targets_features(configure):
 
 
 @pytest.mark.parametrize("is_pickle", [False, True])
-def test_eagle_is_told_from_a_one_layer_model_by_its_weights(
-    is_pickle, configure, tmp_path
-):
+def test_eagle_is_told_from_a_one_layer_model_by_its_weights(is_pickle, configure, tmp_path):
     folder = Path(wrapped_heads.Eagle().save(tmp_path / "0123abcd"))
     if is_pickle:  # As its authors publish it.
         torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
