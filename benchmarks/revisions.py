@@ -1,9 +1,10 @@
-"""Races this installation of Volley against another, such as the last release.
+"""Compares the speed of this installation of Volley with another's, such as the last release.
 
     python benchmarks/revisions.py OTHER/bin/python PROMPTS.jsonl PARALLEL_DRAFTER
 
 Each line has a "prompt". Both engines answer the same batches, prompts included. They take turns
 step by step, and each counts only its own time, so a machine whose speed drifts slows them alike.
+Answers that differ are counted, since a release that rounds differently can break a near tie.
 """
 
 import argparse
@@ -49,7 +50,10 @@ def serve(pipe: Connection, target: str, speculation: dict[str, Any] | None, tok
 
 
 def answer(pipes: list[Connection], prompts: list[str]) -> list[float]:
-    """Each engine's seconds. The one that has the fewest tokens steps next."""
+    """Each engine's seconds, then each one's tokens, and then the answers that differ.
+
+    The one that has the fewest tokens steps next.
+    """
     seconds, busy = [0.0, 0.0], {0, 1}
     texts: list[dict[str, list[int]]] = [{}, {}]
     for pipe in pipes:
@@ -62,13 +66,12 @@ def answer(pipes: list[Connection], prompts: list[str]) -> list[float]:
         seconds[side] += took
         texts[side] |= new
         busy -= set() if goes_on else {side}
-    if texts[0] != texts[1]:
-        raise SystemExit("The two installations gave different text.")
-    return seconds
+    tokens = [sum(map(len, it.values())) for it in texts]
+    return [*seconds, *tokens, sum(text != texts[1][name] for name, text in texts[0].items())]
 
 
-def race(args: argparse.Namespace, name: str, speculation: Any, loads: dict[int, int]) -> None:
-    """loads: for each size of batch, how many batches."""
+def compare(args: argparse.Namespace, name: str, speculation: Any, batches: dict[int, int]) -> None:
+    """batches: for each concurrency, how many batches."""
     context, pipes, engines = multiprocessing.get_context("spawn"), [], []
     for python in (sys.executable, args.other):
         context.set_executable(python)
@@ -81,10 +84,12 @@ def race(args: argparse.Namespace, name: str, speculation: Any, loads: dict[int,
         raise SystemExit(f"{args.other} imports the same Volley. Give another environment's.")
     lines = args.prompts.read_text().splitlines()
     prompts = itertools.cycle([json.loads(line)["prompt"] for line in lines])
-    for load, count in loads.items():
-        times = [answer(pipes, list(itertools.islice(prompts, load))) for _ in range(count)]
-        this, other = map(sum, zip(*times, strict=True))
-        print(f"{name}, {load} requests: {other / this:.3f} of the other's speed", flush=True)
+    for size, count in batches.items():
+        times = [answer(pipes, list(itertools.islice(prompts, size))) for _ in range(count)]
+        this, other, own_tokens, other_tokens, differing = map(sum, zip(*times, strict=True))
+        ratio = (own_tokens / this) / (other_tokens / other)
+        figures = f"{ratio:.3f} of the other's speed; {differing} of {size * count} answers differ"
+        print(f"{name}, {size} requests: {figures}", flush=True)
     for pipe, engine in zip(pipes, engines, strict=True):
         pipe.send(None)
         engine.join()
@@ -105,15 +110,15 @@ def main() -> None:
 
     fixed = {"num_speculative_tokens": 4, "speculator_options": {"adaptive": False}}
     with tempfile.TemporaryDirectory() as folder:
-        races = {
+        cases = {
             "sequential": ({"model": args.drafter}, {1: 9, 4: 3, 16: 1, 32: 1}),
             "random": ({"model": with_random_weights(args.drafter, folder)}, {1: 4, 4: 1, 16: 1}),
             "parallel": ({"model": args.parallel} | fixed, {1: 6}),
             "plain": ({}, {1: 2, 4: 1}),
         }
         for name in args.only.split(","):
-            drafter, loads = races[name]
-            race(args, name, {"method": "volley"} | drafter if drafter else None, loads)
+            drafter, batches = cases[name]
+            compare(args, name, {"method": "volley"} | drafter if drafter else None, batches)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from vllm_volley.spec_decode.values import MarginalCosts
 # In a script: each request draws a K of its own, and often 0; or the real choice is made.
 MIXED, CLOCK = -1, -2
 # Or the drafter is given costs: none, too high for any draft, even odds, or drawn as is all else.
-FREE, DEAR, EVEN, COSTED = -3, -4, -5, -6
+FREE, COSTLY, EVEN, COSTED = -3, -4, -5, -6
 # It drafts at every length, skips for long enough to cross a block's edge, and catches up.
 VARIED = (9, 9, 0, 0, 0, 1, MIXED, MIXED, MIXED, 9, 2, 0, 3, MIXED, 9, 9, 9)
 VARIED += (0, 0, COSTED, COSTED, FREE, FREE, COSTED)
@@ -36,8 +36,8 @@ def use(monkeypatch, folder):
             choice = Choice(np.array([max(rng.randint(-1, ceiling), 0) for _ in requests]))
         if k == COSTED:
             choice = choice._replace(allowance=rng.randint(1, 40))
-        if k in (FREE, DEAR, EVEN, COSTED) and chooser.setup.trims:
-            cost = {FREE: 0, DEAR: 2, EVEN: 0.5}.get(k, rng.random() ** 4)
+        if k in (FREE, COSTLY, EVEN, COSTED) and chooser.setup.trims:
+            cost = {FREE: 0, COSTLY: 2, EVEN: 0.5}.get(k, rng.random() ** 4)
             each = [cost] * (len(batch.requests) * ceiling + 1)
             choice = choice._replace(costs=MarginalCosts(each, 0))
         return choice

@@ -106,7 +106,9 @@ class Engine:
         )
         self.rng, self.ids = np.random.default_rng(seed), map(str, itertools.count())
         self.running, self.in_flight, self.queued_drafting = {}, deque(), 0.0
-        self.num_draft_steps = 0
+        self.num_draft_steps = self.longest_draft = 0
+        # By request: the tokens that it can expect from each length of its last draft.
+        self.expected = {}
         # The longest step that caught up, over the same step without that.
         self.longest_pause = 0.0
 
@@ -121,8 +123,7 @@ class Engine:
         """
         texts = texts or [REPEATING if self.device.needs == COPYING else GOOD]
         self.rates = np.array([it.rates for it in texts])
-        chances = np.pad(self.rates.cumprod(1), ((0, 0), (1, 0)), constant_values=1)
-        self.tokens, self.log, gaps = chances.cumsum(1), [], self.planner.draft_kv.gaps
+        self.log, gaps = [], self.planner.draft_kv.gaps
         staying = list(self.running.values())[:concurrency]
         self.backlog = sum(it.scheduled - gaps.get(it.id, it.scheduled) for it in staying)
         to_come = concurrency if answers else np.inf
@@ -133,7 +134,7 @@ class Engine:
             self._schedule(min(concurrency - len(self.running), to_come))
             while len(self.in_flight) > self.device.is_accelerator:
                 self._complete(*self.in_flight.popleft())
-        return self._against_each_fixed_k()
+        return self.against_each_fixed_k()
 
     def _admit(self, concurrency, to_come, answer):
         while len(self.running) > concurrency:
@@ -174,7 +175,7 @@ class Engine:
         self.in_flight.append((sequences, requests, plan, accepted, drafts, expected))
 
     def _draft(self, sequences, plan):
-        """Returns the drafts, and the tokens that each is expected to give, with luck left out."""
+        """Returns the drafts, and the tokens that each request can expect from each length."""
         rates, k = self.rates[[it.kind for it in sequences]], plan.num_drafts
         # A drafter is sure of most tokens and doubts the rest, as a real one is. How sure is each
         # token's true chance, unless it is useless: then it is sure and wrong.
@@ -193,8 +194,9 @@ class Engine:
         else:
             cost = DraftCost(self.device.needs.num_passes(k), len(sequences) * k)
             drafts = Drafts(None, plan.lengths, DraftCost() if plan.skips else cost)
-        lengths = np.array([drafts.lengths[it.id] for it in sequences])
-        return drafts, 1 + (chances.cumprod(1) * (np.arange(LONGEST) < lengths[:, None])).sum(1)
+        by_length = np.ones((len(sequences), 1 + LONGEST))
+        by_length[:, 1:] += chances.cumprod(1).cumsum(1)
+        return drafts, by_length
 
     def _trim(self, sequences, plan, sureness):
         is_model, num_passes = self.device.needs.kv_cache, 0
@@ -236,13 +238,13 @@ class Engine:
         self.longest_pause = max(self.longest_pause, 1 + catching_up / (target + drafting))
         decoding = [it for it in requests if not it.is_new]
         counted = self._target_seconds(decoding) if decoding else 0
-        is_old = np.array([not it.is_new for it in requests])
-        tokens = sum(self.expected[it.id] for it in decoding)
-        self.expected = dict(zip((it.id for it in requests), expected.tolist(), strict=True))
-        each_k = self.tokens[[it.kind for it in sequences]][is_old].sum(0)
+        by_length = np.array([self.expected[it.id] for it in decoding]).reshape(-1, 1 + LONGEST)
+        tokens = by_length[np.arange(len(decoding)), [it.num_verified for it in decoding]].sum()
+        each_k = by_length.sum(0)
+        self.expected = dict(zip((it.id for it in requests), expected, strict=True))
         sizes = len(decoding), len(requests) - len(decoding), sum(it.length for it in decoding)
         self.log.append((counted + drafter, tokens, *sizes, *each_k))
-        self.longest_draft = max(drafts.lengths.values())
+        self.longest_draft = max(self.longest_draft, *drafts.lengths.values())
 
         if self.device.is_accelerator:
             drafter, self.queued_drafting = self.queued_drafting, drafter
@@ -259,8 +261,9 @@ class Engine:
             if sequence.generated >= sequence.answer and self.running.pop(sequence.id, None):
                 self.planner.finish(sequence.id, sequence.generated)
 
-    def _against_each_fixed_k(self):
-        seconds, tokens, num_reqs, num_prompts, length, *each_k = np.transpose(self.log)
+    def against_each_fixed_k(self, num_steps=None):
+        """Over the last run, or its first steps."""
+        seconds, tokens, num_reqs, num_prompts, length, *each_k = np.transpose(self.log[:num_steps])
         device, ratios = self.device, {}
         for k in device.k_values:
             size = num_reqs * (1 + k)

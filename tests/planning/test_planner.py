@@ -6,25 +6,35 @@ import sys
 import numpy as np
 import pytest
 
+from tests.conftest import LONG
 from tests.planning.simulator import DEVICES, USELESS, Engine
 from vllm_volley.spec_decode.scheduling.planning.choice import Choice
-from vllm_volley.spec_decode.scheduling.planning.costs import DraftWork
+from vllm_volley.spec_decode.scheduling.planning.costs import CostModel
 from vllm_volley.spec_decode.scheduling.planning.draft_kv import DraftKV
 from vllm_volley.spec_decode.scheduling.planning.planner import Planner
 from vllm_volley.spec_decode.scheduling.planning.values import (
     Batch,
-    DraftingDone,
-    Prices,
     Request,
     Setup,
     StepRecord,
+    Verdict,
 )
+from vllm_volley.spec_decode.values import (
+    DraftCost,
+    Drafts,
+    DraftWork,
+    MarginalCosts,
+    Needs,
+    TargetWork,
+)
+from vllm_volley.spec_decode.worker.trimming import Draft, Trimmer, bin_of
 
+WITH_KV = [name for name, device in DEVICES.items() if device.needs.kv_cache]
 BLOCK = 16
 
 
-def decoding(name, length=500, scored=0, **changes):
-    return Request(name, length - 1, 1 + scored, scored, length, 1, 1000)._replace(**changes)
+def decoding(name, length=500, verified=0, **changes):
+    return Request(name, length - 1, 1 + verified, verified, length, 1, 1000)._replace(**changes)
 
 
 def prompt(name, length, max_tokens=1000, **changes):
@@ -45,9 +55,9 @@ def plan(planner, *requests, **batch):
     return planner.plan(Batch(requests, 4, **batch))
 
 
-def warmed_up(name, load=1):
+def warmed_up(name, concurrency=1):
     engine = Engine(name, 0)
-    engine.run(load, 250)
+    engine.run(concurrency, 250)
     return engine.planner
 
 
@@ -57,33 +67,33 @@ def test_it_imports_neither_vllm_nor_torch():
 
 
 @pytest.mark.parametrize(
-    ("queues_work", "booked"), [(False, [4, 2, 0, 3, 1]), (True, [0, 4, 2, 0, 0])]
+    ("is_queued", "booked"), [(False, [4, 2, 0, 3, 1]), (True, [0, 4, 2, 0, 0])]
 )
-def test_drafting_is_booked_to_the_step_whose_time_holds_it(queues_work, booked):
-    planner, seen = planner_with(4, 2, 0, 3, 1, queues_work=queues_work), []
-    planner.chooser.costs.observe = lambda target, draft, seconds: seen.append(draft.num_drafts)
+def test_drafting_is_booked_to_the_step_whose_time_holds_it(is_queued, booked):
+    planner, seen = planner_with(4, 2, 0, 3, 1), []
+    planner.chooser.costs.observe = lambda _, draft, __: seen.append(draft.cost.num_passes)
     for name in "aaaab":  # The last request comes after a pause, in which the drafting ended.
-        planner.observe(StepRecord(plan(planner, decoding(name)), 1.0, {}))
+        step = plan(planner, decoding(name))
+        drafts = Drafts(None, step.lengths, DraftCost(step.num_drafts))
+        planner.observe(StepRecord(step, 1.0, {}, drafts, is_queued))
     assert seen == booked
 
 
-def test_switched_off_requests_get_no_drafts_and_are_not_priced_as_if_they_did():
-    """On this CPU six rows cost no more than one, so three requests leave room for one's drafts."""
-    planner = warmed_up("cpu, sequential")
-    others = [decoding(name, switched_off=True) for name in "bc"]
-    plan(planner, decoding("a"), *others, uses_drafts=False)
-    beside_two_that_are_off = planner.current_k
-    lengths = plan(planner, *map(decoding, "abc"), uses_drafts=False).lengths
-    assert beside_two_that_are_off >= 3 > min(lengths.values())
+def test_switched_off_requests_get_no_drafts_and_are_not_forecast_as_if_they_did():
+    planner = warmed_up("gpu, sequential", 4)
+    others = [decoding(name, switched_off=True) for name in "bcd"]
+    plan(planner, *map(decoding, "abcd"), uses_drafts=False)
+    gain_for_all = planner.gain
     lengths = plan(planner, decoding("a"), *others, uses_drafts=False).lengths
-    assert (lengths["b"], lengths["c"]) == (0, 0)
+    assert planner.gain < 1.2 < 1.5 < gain_for_all
+    assert [lengths[name] for name in "bcd"] == [0] * 3
 
 
 def test_in_lockstep_every_step_drafts_all_and_only_the_verified_lengths_vary():
-    planner = planner_with(2, 0, drafts_in_lockstep=True, catches_up=False)
+    planner = planner_with(2, 0, drafts_in_lockstep=True, catches_up=False, shares_blocks=False)
     off = decoding("off", switched_off=True)
     steps = plan(planner, decoding("a"), off), plan(planner, decoding("a")), plan(planner, off)
-    assert [it.num_drafts for it in steps] == [4] * 3
+    assert [(it.num_drafts, it.skips) for it in steps] == [(4, False)] * 3
     assert [it.lengths for it in steps] == [{"a": 2, "off": 0}, {"a": 0}, {"off": 0}]
 
 
@@ -98,7 +108,7 @@ def test_answers_are_expected_to_be_like_recent_ones_that_were_not_aborted():
     assert left(decoding("a", num_generated=50, max_tokens=60)) == 10
 
 
-@pytest.mark.parametrize("name", DEVICES)
+@pytest.mark.parametrize("name", WITH_KV)
 def test_the_drafter_prefills_a_prompt_only_if_its_answer_can_repay_that(name):
     planner = warmed_up(name, 2)
     both = plan(planner, prompt("short", 8000, 2), prompt("long", 800), uses_drafts=False)
@@ -106,9 +116,8 @@ def test_the_drafter_prefills_a_prompt_only_if_its_answer_can_repay_that(name):
     assert plan(planner, prompt("alone", 8000, 2), uses_drafts=False).skips
 
 
-def lengths_when_behind(planner, requests, missing, is_drafting):
+def lengths_when_behind(planner, requests, missing):
     """With more of a prompt to come, so that nothing is explored."""
-    planner.chooser.best_k = int(is_drafting)
     batch = Batch(requests, 4, uses_drafts=False)
     return planner.chooser.choose(batch, requests, np.array(missing)).lengths.tolist()
 
@@ -119,32 +128,18 @@ def test_tokens_that_come_while_the_drafter_catches_up_do_not_repay_it():
     def least_to_repay(num_generated):
         for left in range(1, 250):
             request = decoding("a", num_generated=num_generated, max_tokens=num_generated + left)
-            if lengths_when_behind(planner, [request], [800], True) != [0]:
+            if lengths_when_behind(planner, [request], [800]) != [0]:
                 return left
         return None
 
     assert least_to_repay(1) > least_to_repay(0) + 2
 
 
-@pytest.mark.parametrize(
-    ("name", "load", "far_has_left", "others_draft"),
-    [
-        ("cpu, sequential", 2, 500, True),
-        ("cpu, sequential", 4, 500, False),
-        ("cpu, sequential", 4, 3, True),
-        ("gpu, sequential", 160, 500, True),
-    ],
-)
-def test_a_cpu_leaves_a_request_behind_only_for_a_clear_gain(
-    name, load, far_has_left, others_draft
-):
-    planner = warmed_up(name, load)
-    far = decoding("far", num_generated=1, max_tokens=1 + far_has_left)
-    requests = [*(decoding(str(it)) for it in range(1, load)), far]
-    missing = [0] * (load - 1) + [10**6]
-    for is_drafting in (True, False):
-        *others, last = lengths_when_behind(planner, requests, missing, is_drafting)
-        assert (any(others), last) == (others_draft, 0)
+@pytest.mark.parametrize("name", WITH_KV)
+def test_a_request_that_is_too_far_behind_is_left_out_and_the_others_draft(name):
+    requests = [decoding("near"), decoding("far", max_tokens=500)]
+    near, far = lengths_when_behind(warmed_up(name, 2), requests, [0, 10**6])
+    assert near > far == 0
 
 
 def test_a_slow_prompt_is_not_all_blamed_on_the_drafter():
@@ -152,23 +147,47 @@ def test_a_slow_prompt_is_not_all_blamed_on_the_drafter():
     target, draft = plan(planner, prompt("a", 700), uses_drafts=False).work
     seconds = DEVICES["cpu, sequential"].target(700, 700)
     for _ in range(12):
-        planner.chooser.costs.observe(target, DraftWork(), seconds)
-        planner.chooser.costs.observe(target, draft._replace(num_rows=700), 5 * seconds)
+        for work in (DraftWork(), draft._replace(num_tokens=700)):
+            planner.chooser.costs.observe(target, work, 3 * seconds)
     assert not plan(planner, prompt("b", 700, 64), uses_drafts=False).skips
+
+
+def test_a_stall_is_not_believed_and_a_step_that_stays_slow_is():
+    costs, step = CostModel(), (TargetWork(1, 100, 1, 0), DraftWork())
+    wide = TargetWork(1, 100, 9, 8), DraftWork(DraftCost(1, 8), 1)
+    for work, seconds in [(step, 1)] * 9 + [(wide, 50), (wide, 1.2)]:
+        costs.observe(*work, seconds)
+    assert costs.seconds(*wide)[0] == pytest.approx(1.2, rel=0.1)
+    for _ in range(60):
+        costs.observe(*wide, 5)
+    assert costs.seconds(*wide)[0] == pytest.approx(5, rel=0.25)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_forecasts_stay_positive_and_finite_whatever_the_clock_says(seed):
+    rng, costs = np.random.default_rng(seed), CostModel()
+    for turn in range(400):
+        n, k, prompt_tokens = (int(rng.choice(it)) for it in ([1, 3, 1024], [0, 15], [0, 0, 10**5]))
+        target = TargetWork(n, 10 ** rng.uniform(0, 6), n * (1 + k) + prompt_tokens, n * k)
+        work = target, DraftWork(DraftCost(k, n * k), prompt_tokens)
+        # A clock that stands still, then one with no noise at all, and then any time.
+        costs.observe(*work, 0 if turn < seed else 0.01 if turn < 200 else 10 ** rng.uniform(-6, 3))
+        seconds, error = costs.seconds(*work)
+        assert 0 < seconds < np.inf > error
 
 
 def test_a_block_is_marked_though_async_scheduling_overstates_where_a_step_begins():
     """Four drafts are in flight, from position 14. If they are rejected, 15 is computed next."""
     planner = planner_with(0, 0, 4)
-    assert plan(planner, decoding("a", length=15, begin=19, scored=4)).skips
+    assert plan(planner, decoding("a", length=15, begin=19, verified=4)).skips
     plan(planner, decoding("a", length=16, begin=20))
     assert planner.draft_kv.incomplete_blocks == {0, 1}
-    hit = prompt("b", 18, begin=16, num_rows=2)
+    hit = prompt("b", 18, begin=16, num_tokens=2)
     assert plan(planner, hit).catch_up == {"b": 0}
 
 
 def test_a_prefix_that_is_skipped_in_this_same_step_is_caught_up():
-    planner, hit = planner_with(4), prompt("b", 40, begin=32, num_rows=8)
+    planner, hit = planner_with(4), prompt("b", 40, begin=32, num_tokens=8)
     step = plan(planner, prompt("a", 40, switched_off=True), hit)
     assert (step.skipped_prompts, step.catch_up) == ({"a"}, {"b": 0})
 
@@ -181,7 +200,7 @@ def test_a_prefix_that_is_skipped_in_this_same_step_is_caught_up():
         ({"shares_blocks": False}, decoding("a"), False),
         ({"shares_blocks": False}, decoding("a", switched_off=True), True),
         ({"context_len": 400}, decoding("a"), True),
-        ({"has_kv_cache": False}, decoding("a"), True),
+        ({"needs": Needs(kv_cache=False)}, decoding("a"), True),
     ],
 )
 def test_a_drafter_that_cannot_catch_up_skips_only_what_nobody_will_need(setup, request_, skips):
@@ -191,8 +210,7 @@ def test_a_drafter_that_cannot_catch_up_skips_only_what_nobody_will_need(setup, 
 def test_a_long_backlog_is_caught_up_in_parts_and_only_then_gets_its_drafts():
     planner = planner_with(0)
     plan(planner, prompt("a", 100), uses_drafts=False)
-    turns = iter([3, 0, 0])  # The choice holds until it has caught up.
-    planner.chooser.choose = lambda _, __, missing: Choice(0 * missing + next(turns), allowance=40)
+    planner.chooser.choose = lambda _, __, missing: Choice(0 * missing + 3, allowance=40)
     first = plan(planner, decoding("a", 101))
     assert planner.draft_kv.incomplete_blocks == set(range(2, 7))
     steps = [first, *(plan(planner, decoding("a", length)) for length in (102, 103))]
@@ -204,63 +222,64 @@ def test_a_long_backlog_is_caught_up_in_parts_and_only_then_gets_its_drafts():
     assert not planner.draft_kv.incomplete_blocks
 
 
-@pytest.mark.parametrize("name", DEVICES)
-@pytest.mark.parametrize("load", [1, 4])
-def test_catching_up_pauses_a_stream_for_at_most_three_steps(name, load):
+@pytest.mark.parametrize("name", WITH_KV)
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_catching_up_pauses_a_stream_for_at_most_three_steps(name, concurrency):
+    for seed in range(3 if LONG else 1):
+        engine = Engine(name, seed)
+        engine.run(concurrency, 500, [USELESS])
+        engine.run(concurrency, 900)
+        assert 1 < engine.longest_pause <= 3
+
+
+@pytest.mark.parametrize("name", WITH_KV)
+def test_the_first_catching_up_is_as_short(name):
     for seed in range(3):
         engine = Engine(name, seed)
-        engine.run(load, 500, [USELESS])
-        engine.run(load, 900)
+        engine.run(4, 30)
         assert 1 < engine.longest_pause <= 3
 
 
-def trimming_engine(seed, row):
-    engine = Engine("cpu, sequential", seed)
-    engine.device = engine.device._replace(row=row, draft_row=0.001)
-    engine.planner.chooser.setup = engine.planner.chooser.setup._replace(trims=True)
-    return engine
-
-
-def test_the_first_catching_up_is_as_short():
-    for seed in range(3):
-        engine = trimming_engine(seed, row=0.008)
-        engine.run(16, 30)
-        assert 1 < engine.longest_pause <= 3
-
-
-def test_a_new_load_on_a_cpu_drafts_one_token_first_though_more_would_pay():
-    for seed in range(3):
-        engine = trimming_engine(seed, row=0.002)
-        plans, observe = [], engine.planner.observe
-        engine.planner.observe = lambda it, to=plans, then=observe: (to.append(it.plan), then(it))
-        engine.run(16, 30)
-        lengths = [it.num_drafts for it in plans if it.num_drafts]
-        assert lengths[0] == 1 < max(lengths)
-
-
-def test_prices_follow_the_devices_rows_and_passes():
-    engine = Engine("cpu, sequential", 0)
+def test_marginal_costs_follow_the_devices_tokens_and_passes():
+    engine = Engine("cpu, sequential", 0, jitter=0.04)
     engine.run(1, 250)
     planner, device = engine.planner, engine.device
-    planner.chooser.setup = planner.chooser.setup._replace(trims=True)
     step = plan(planner, decoding("a"))
     speed = planner.gain / device.read
-    assert step.lengths == {"a": device.widths[-1]}
-    assert step.prices.draft_pass == pytest.approx(
-        speed * (device.draft_pass + device.draft_row), rel=0.5
-    )
-    assert step.prices.rows[0] < 0.1
+    assert step.lengths == {"a": device.k_values[-1]}
+    assert step.costs.draft_pass == pytest.approx(speed * device.draft_pass, rel=0.5)
+    assert step.costs.verification[0] < 0.1
+    assert step.costs.verification[10] == pytest.approx(speed * device.token, rel=0.3)
 
 
-def test_a_trimmed_draft_counts_as_rejected_where_it_ends_and_costs_the_passes_that_it_took():
-    planner, verdicts, passes = planner_with(), [], []
-    planner.chooser.choose = lambda _, __, missing: Choice(0 * missing + 4, prices=Prices([], 0))
+def test_a_trimmed_draft_is_told_from_one_that_ran_to_its_length():
+    planner, verdicts = planner_with(4, 4, 4, 4), []
     planner.chooser.rates.observe = verdicts.append
-    planner.chooser.costs.observe = lambda _, draft, __: passes.append(draft.num_drafts)
-    planner.observe(StepRecord(plan(planner, decoding("a")), 1, {}, DraftingDone(2, 5)))
-    step = plan(planner, decoding("a", scored=2))
-    planner.observe(StepRecord(step, 1, {"a": (2, 2)}, DraftingDone(1, 1)))
-    assert (verdicts, passes) == ([{}, {"a": (4, 2)}], [2, 1])
+    last = 0
+    for length in (2, 0, 4, 4):
+        step = plan(planner, decoding("a", verified=last))
+        drafts = Drafts(None, {"a": length}, DraftCost())
+        planner.observe(StepRecord(step, 1, {"a": (last, last)} if last else {}, drafts))
+        last = length
+    assert verdicts[1:] == [{"a": Verdict(*it)} for it in [(2, 2, True), (0, 0, True), (4, 4)]]
+
+
+def test_a_drafter_that_is_sure_and_wrong_is_soon_not_believed():
+    trimmer, sure = Trimmer(), bin_of(1.0, False)
+
+    def length():
+        trimmer.begin(MarginalCosts([0.2] * 9, 0))
+        draft = Draft(8)
+        while draft.room:
+            trimmer.extend(draft, 7, sure)
+        return draft.length
+
+    assert length() == 8
+    for turn in range(100):
+        trimmer.learn(Draft(0, [7], [sure]), [7 if turn % 4 == 0 else 0])
+    assert length() == 1
+    assert trimmer.chances[bin_of(1.0, True)] > 0.9
+    assert bin_of(float("nan"), False) == 0
 
 
 def test_nothing_is_kept_of_requests_that_have_ended():

@@ -11,7 +11,6 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
-from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
 from ... import runtime
@@ -28,6 +27,7 @@ from .drafters.parallel import Parallel, ParallelHead
 from .drafters.sequential import Sequential
 from .drafters.stateless import Stateless
 from .drafters.trimmed import Trimmed
+from .passes.model import DraftModel
 from .sampling import DraftSampler
 from .step import DraftContext
 
@@ -159,14 +159,15 @@ class TextProposer(OwnProposer):
         self.drafter = Copying(self.parts)
 
 
-class ModelProposer(OwnProposer, StandaloneARSpeculator):
+class ModelProposer(OwnProposer, DraftModel):
     """vLLM loads a model, and gives it a KV cache, only for a subclass of its own speculators."""
 
     def __init__(
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
     ) -> None:
-        StandaloneARSpeculator.__init__(self, vllm_config, device)
-        Proposer.__init__(self, vllm_config, device, req_states)
+        vllms: Any = super(Proposer, self)  # The bases after `Proposer`.
+        vllms.__init__(vllm_config, device)
+        super().__init__(vllm_config, device, req_states)
         assert self.parts.spec.format
         self.format = self.parts.spec.format
         weights.check(self.format, vllm_config)

@@ -1,7 +1,7 @@
 """Chooses each request's K, for the most tokens a second.
 
-It runs the option that is expected to be fastest. So that a wrong estimate gets corrected, it runs
-the one with the highest hopes instead, as long as what that is expected to lose stays in a budget.
+It runs the option that could be fastest, given how uncertain each estimate is. Running an option
+makes its estimate surer, so a wrong one gets corrected, and nothing else is needed to explore.
 """
 
 import math
@@ -16,9 +16,9 @@ from .forecast import PLAIN, Forecast, fastest
 from .rates import AcceptanceRates
 from .values import Batch, Request, Setup, Verdict
 
-# Exploring may lose so many steps' time at the start, and then this share of the time. More
-# notices a change sooner.
-FIRST_BUDGET, BUDGET_SHARE = 4.0, 0.005
+# Every gain is measured against plain decoding, so that is timed until its forecast has this
+# standard error. Less makes gains surer, and takes more steps without drafts.
+PLAIN_ERROR = 0.12
 # When drafting starts again, catching up takes at most so many steps' time in any one step. That
 # keeps tokens coming, and lets the first requests show whether the others should follow.
 CATCH_UP_STEPS = 1.0
@@ -38,7 +38,7 @@ class Chooser:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.costs = setup, CostModel()
         self.rates = AcceptanceRates(setup.k_values[-1])
-        self.answer_length, self.budget = FIRST_ANSWER_LENGTH, FIRST_BUDGET
+        self.answer_length = FIRST_ANSWER_LENGTH
         # The K that looks best, exploration aside, and its speed over that of K = 0.
         self.best_k, self.gain = 0, 1.0
 
@@ -47,7 +47,6 @@ class Chooser:
     ) -> None:
         self.costs.observe(target, draft, seconds)
         self.rates.observe(verdicts)
-        self.budget += BUDGET_SHARE
 
     def observe_answer(self, num_tokens: int) -> None:
         self.answer_length += (num_tokens - self.answer_length) / ANSWER_MEMORY
@@ -66,69 +65,47 @@ class Chooser:
         if not self.costs.num_steps:
             return Choice(lengths)
 
-        def forecast_for(indices: np.ndarray) -> Forecast:
-            drafting, num_unable = (
-                [requests[it] for it in indices],
-                len(batch.requests) - len(requests),
-            )
-            return Forecast(self.setup, self.costs, self.rates, batch, drafting, num_unable)
-
-        everyone = forecast = forecast_for(np.arange(len(requests)))
-        # What catching up would take for each, in steps of plain decoding.
-        token_in_steps = self.costs.prefill_seconds / everyone.seconds[PLAIN]
-        backlogs = missing * token_in_steps
-        drafting = self._repaying(everyone, everyone.speeds, requests, backlogs)
-        if 0 < len(drafting) < len(requests):
-            forecast = forecast_for(drafting)
-        best = fastest(forecast.speeds) if len(drafting) else PLAIN
-        lengths[drafting] = forecast.lengths(best)[: len(drafting)]
-        self.gain = float(forecast.speeds[best] / forecast.speeds[PLAIN])
-        self.best_k = self.setup.k_values[-1 if best.k and self.setup.trims else best.k]
-
+        everyone = forecast = self._forecast(batch, requests, len(requests))
         # While the batch is still filling, a step would not show what the forecast describes.
-        if self.budget > 0 and batch.uses_drafts and not batch.num_joining:
-            lengths = self._explore(everyone, requests, backlogs, lengths)
-        choice = Choice(lengths, max(CATCH_UP_STEPS / token_in_steps, len(requests) + 1))
-        if self.setup.trims and lengths.any():
+        explores = batch.uses_drafts and not batch.num_joining
+        if explores and everyone.plain_error > PLAIN_ERROR:
+            return Choice(lengths)
+        drafting = np.arange(len(requests))
+        if missing.any():
+            drafting = self._repaying(everyone, explores, requests, missing)
+        if not len(drafting):
+            self.best_k, self.gain = 0, 1.0
+            return Choice(lengths)
+        if len(drafting) < len(requests):
+            forecast = self._forecast(batch, [requests[it] for it in drafting], len(requests))
+        expected, chosen = fastest(forecast.speeds), fastest(forecast.table(explores))
+        self.gain = float(forecast.speeds[expected] / forecast.speeds[PLAIN])
+        self.best_k = self.setup.k_values[-1 if expected.k and self.setup.trims else expected.k]
+
+        lengths[drafting] = forecast.lengths(chosen)[: len(drafting)]
+        shortest_step = everyone.num_reqs / everyone.hoped_speeds[PLAIN]
+        allowance = CATCH_UP_STEPS * shortest_step / self.costs.slowest_prefill_seconds
+        choice = Choice(lengths, max(allowance, len(requests) + 1))  # The backlogs grow meanwhile.
+        if self.setup.trims and chosen.k:
             ceilings = (lengths > 0) * self.setup.k_values[-1]
-            return choice._replace(lengths=ceilings, costs=forecast.marginal_costs(best))
+            return choice._replace(lengths=ceilings, costs=forecast.marginal_costs())
         return choice
 
+    def _forecast(self, batch: Batch, drafting: Sequence[Request], num_able: int) -> Forecast:
+        num_unable = len(batch.requests) - num_able
+        return Forecast(self.setup, self.costs, self.rates, batch, drafting, num_unable)
+
     def _repaying(
-        self,
-        forecast: Forecast,
-        speeds: np.ndarray,
-        requests: Sequence[Request],
-        backlogs: np.ndarray,
+        self, forecast: Forecast, explores: bool, requests: Sequence[Request], missing: np.ndarray
     ) -> np.ndarray:
-        """The indices of the requests whose drafts would repay their backlog before they end."""
-        gain = speeds.max() / speeds[PLAIN]
-        if gain <= 1 or not backlogs.any():
-            return np.arange(len(requests) if gain > 1 else 0)
-        saved_a_token = (1 - 1 / gain) / forecast.num_reqs
-        left = np.array([self.tokens_left(it) for it in requests])
+        """The indices of the requests whose drafts would repay catching up before they end."""
+        # Catching up cannot be undone, so it gives plain decoding the benefit of the doubt.
+        saving = 1 - forecast.hoped_speeds[PLAIN] / forecast.table(explores).max()
+        if saving <= 0:
+            return np.flatnonzero(missing == 0)
+        # These are in steps of plain decoding.
+        backlogs = missing * self.costs.prefill_seconds / forecast.seconds[PLAIN]
         # A request that is past its prompt decodes plainly for as long as it takes to catch up.
         waits = backlogs // CATCH_UP_STEPS * np.array([it.num_generated > 0 for it in requests])
-        return np.flatnonzero(backlogs <= saved_a_token * np.maximum(left - waits, 0))
-
-    def _explore(
-        self,
-        forecast: Forecast,
-        requests: Sequence[Request],
-        backlogs: np.ndarray,
-        best: np.ndarray,
-    ) -> np.ndarray:
-        """Returns K for each request in place of `best`, and charges its loss to the budget."""
-        hoped = self._repaying(forecast, forecast.hoped_speeds, requests, backlogs)
-        # Of those that only exploring would catch up, the nearest go first.
-        added = backlogs * (best == 0)
-        hoped = hoped[added[hoped].argsort(kind="stable")]
-        affordable = hoped[added[hoped].cumsum() <= self.budget]
-        lengths = np.zeros_like(best)
-        lengths[affordable] = forecast.lengths(fastest(forecast.hoped_speeds))[affordable]
-        if np.array_equal(*(it > 0 if self.setup.trims else it for it in (lengths, best))):
-            return best
-        (tokens, seconds), (best_tokens, best_seconds) = map(forecast.speed_of, (lengths, best))
-        self.budget -= max(seconds / best_seconds - tokens / best_tokens, 0)
-        self.budget -= min(added[lengths > 0].sum(), CATCH_UP_STEPS)
-        return lengths
+        left = np.array([self.tokens_left(it) for it in requests]) - waits
+        return np.flatnonzero(backlogs <= saving * left.clip(min=0) / forecast.num_reqs)

@@ -1,5 +1,6 @@
 """Forecasts the speed of every way of drafting for one batch."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,9 @@ from .values import Batch, Request, Setup
 # A draft costs the same to verify whichever request has it, so the best use of any number of them
 # is on those whose chance is above some cutoff. At 0, every request has the same K.
 CUTOFFS = np.linspace(0, 0.9, 10)
-# What is hoped of a speed is so many standard errors above what is expected. More finds a wrong
+# The hope for a step's time is so many standard errors below its forecast. More finds a wrong
 # estimate sooner, and spends more on options that turn out slower.
-OPTIMISM = 1.5
+OPTIMISM = 2.0
 
 
 class Option(NamedTuple):
@@ -36,7 +37,7 @@ class Forecast:
         costs: CostModel,
         rates: AcceptanceRates,
         batch: Batch,
-        drafting: list[Request],
+        drafting: Sequence[Request],
         num_unable: int,
     ) -> None:
         """The batch's other requests get no drafts.
@@ -46,15 +47,14 @@ class Forecast:
         self.setup, self.costs, self.ks = setup, costs, np.asarray(setup.k_values)
         self.num_reqs = n = len(batch.requests) + batch.num_joining
         self.context = sum(it.length for it in batch.requests) / len(batch.requests)
-        self.chances, hopes = rates.chances([it.id for it in drafting], batch.num_joining, OPTIMISM)
+        self.chances, hopes = rates.chances([it.id for it in drafting], batch.num_joining)
         self.shares = rates.shares_verified
 
-        # A drafter that trims finds the cutoff itself.
-        cutoffs = CUTOFFS[: 1 if setup.trims or len(self.chances) == 1 else None]
+        cutoffs = CUTOFFS[: 1 if len(self.chances) == 1 else None]
         is_planned = self.chances >= cutoffs[:, None, None]
         within = np.arange(self.ks[-1])[:, None] < self.ks
         planned = is_planned.sum(1)
-        self.tokens = n + (is_planned * self.chances).sum(1) @ within
+        tokens = n + (is_planned * self.chances).sum(1) @ within
         num_planned, would_fit = planned @ within, n * (1 + self.ks) <= setup.graph_tokens
         is_even = would_fit & (num_planned == (n - num_unable) * self.ks)
         num_verified = np.where(is_even, n * self.ks, (planned * self.shares) @ within)
@@ -62,12 +62,17 @@ class Forecast:
         depth = (1 - (1 - self.shares) ** len(self.chances)) @ within
         self.seconds, error = self._step(num_verified, depth, would_fit & ~is_even & (self.ks > 0))
 
-        self.speeds = self.tokens / self.seconds
+        self.speeds, self.plain_error = tokens / self.seconds, error[PLAIN]
         hoped_tokens = n + (is_planned * hopes).sum(1) @ within
         hoped_seconds = _hopeful(self.seconds, error)
-        # No drafts can make a step shorter.
-        hoped_seconds[:, 1:] = hoped_seconds[:, 1:].clip(min=self.seconds[PLAIN])
+        # Drafts cannot make a step shorter, nor a token cheaper than it is in a long prompt.
+        least = np.maximum(self.seconds[PLAIN], (n + num_verified) * costs.token_seconds)
+        hoped_seconds[:, 1:] = np.maximum(hoped_seconds, least)[:, 1:]
         self.hoped_speeds = hoped_tokens / hoped_seconds
+        # Where the cutoff ends every draft within a lower K, it is that option that would run.
+        is_real = np.diff(num_planned, prepend=-1) > 0
+        self.speeds *= is_real
+        self.hoped_speeds *= is_real
 
     def _step(self, num_verified: Any, depth: Any, is_ragged: Any = False) -> tuple[Any, Any]:
         """depth: how many tokens the longest draft has."""
@@ -85,21 +90,15 @@ class Forecast:
         """K for each request that drafts."""
         return (self.chances[:, : self.ks[option.k]] >= CUTOFFS[option.cutoff]).sum(1)
 
-    def speed_of(self, lengths: np.ndarray) -> tuple[float, float]:
-        """The tokens and the seconds of a step with a K for each request that drafts."""
-        n, longest = self.num_reqs, lengths.max()
-        is_planned = np.arange(self.ks[-1]) < lengths[:, None]
-        is_ragged = n + lengths.sum() < n * (1 + longest) <= self.setup.graph_tokens
-        depth = (1 - (1 - self.shares) ** is_planned.sum(0)).sum()
-        seconds, _ = self._step((is_planned * self.shares).sum(), depth, is_ragged)
-        return n + self.chances[: len(lengths)][is_planned].sum(), seconds
+    def table(self, is_hopeful: bool) -> np.ndarray:
+        return self.hoped_speeds if is_hopeful else self.speeds
 
-    def marginal_costs(self, option: Option) -> MarginalCosts:
-        """For an engine that runs at the speed of `option`. What is uncertain looks cheap."""
-        speed, counts = self.speeds[option], np.arange(self.num_reqs * self.ks[-1] + 2)
-        by_count = _hopeful(*self._step(counts, 1))
-        one, two = _hopeful(*self._step(self.num_reqs, np.array([1, 2])))
-        return MarginalCosts((np.diff(by_count) * speed).tolist(), max((two - one) * speed, 0))
+    def marginal_costs(self) -> MarginalCosts:
+        """For an engine that runs at the best speed. What is uncertain looks cheap."""
+        speed, counts = self.speeds.max(), np.arange(self.num_reqs * self.ks[-1] + 2)
+        by_count = _cheapest_rises(*self._step(counts, 1))
+        (by_pass,) = _cheapest_rises(*self._step(self.num_reqs, np.array([1, 2])))
+        return MarginalCosts((by_count * speed).tolist(), float(by_pass * speed))
 
 
 def fastest(speeds: np.ndarray) -> Option:
@@ -109,3 +108,7 @@ def fastest(speeds: np.ndarray) -> Option:
 
 def _hopeful(seconds: np.ndarray, error: np.ndarray) -> np.ndarray:
     return seconds / (1 + OPTIMISM * error)
+
+
+def _cheapest_rises(seconds: np.ndarray, error: np.ndarray) -> np.ndarray:
+    return np.minimum(np.diff(seconds), np.diff(_hopeful(seconds, error))).clip(min=0)

@@ -8,31 +8,37 @@ from .values import Verdict
 
 # The rate that is assumed at the start, and how many drafts' worth of evidence a guess counts for.
 FIRST_GUESS, GUESS_WEIGHT = 0.7, 2.0
-# A rate averages at most so many drafts. More is steadier, and slower to follow the text.
-MEMORY = 128
-# The share of its weight that evidence keeps in each step. What has not been measured for a while
-# becomes uncertain, and so is tried again.
-FADE = 0.98
-# A request's own record counts as much as the rate of all once it holds so many steps.
-OWN_WEIGHT = 8
+# A rate averages about so many drafts. More is steadier, and slower to follow the text. Unmeasured,
+# its evidence fades over as many steps, so that it becomes uncertain and is tried again.
+MEMORY = 200
+# The hope for a rate is so many standard errors above it. More brings a drafter back sooner, and
+# spends more on a useless one.
+OPTIMISM = 0.7
+FADE = 1 - 1 / MEMORY
 
 
 class _ByPosition:
     """The chance that a draft gets past each position, given that it got that far."""
 
     def __init__(self, size: int, first_guess: float) -> None:
-        self.rates, self.weights = np.full(size, first_guess), np.zeros(size)
+        self.measured, self.weights = np.full(size, first_guess), np.zeros(size)
+        self.rates = self.measured
 
     def observe(self, reached: np.ndarray, surplus: np.ndarray) -> None:
         """surplus: how many more drafts got past each position than its rate expected."""
-        self.weights = np.where(
-            reached, np.minimum(self.weights, MEMORY) + reached, FADE * self.weights
+        kept = np.where(reached, np.minimum(self.weights, MEMORY), FADE * self.weights)
+        kept[0] = max(kept[0], GUESS_WEIGHT)
+        self.weights = kept + reached
+        passed = kept * self.measured + reached * self.rates + surplus
+        self.measured = np.divide(passed, self.weights, out=passed, where=self.weights > 0).clip(
+            0, 1
         )
-        moves = surplus / (self.weights + GUESS_WEIGHT)
-        # A position with little evidence of its own follows the one before it.
-        for position, weight in enumerate(self.weights[1:], 1):
-            moves[position] += moves[position - 1] * GUESS_WEIGHT / (weight + GUESS_WEIGHT)
-        self.rates = (self.rates + moves).clip(0, 1)
+        # The guess for a later position is the rate at the one before.
+        rates = self.measured.tolist()
+        for position, weight in enumerate(self.weights[1:].tolist(), 1):
+            doubt = GUESS_WEIGHT / (weight + GUESS_WEIGHT)
+            rates[position] += doubt * (rates[position - 1] - rates[position])
+        self.rates = np.array(rates)
 
 
 class AcceptanceRates:
@@ -44,17 +50,19 @@ class AcceptanceRates:
         self.verified = _ByPosition(num_drafts, 1.0)
         # For each request: how many of its first drafts were judged, and how many accepted.
         self.own: dict[str, tuple[float, float]] = {}
+        # How many steps of a request's own count for as much as the rate of all.
+        self.pooled_weight = np.inf
 
-    def chances(
-        self, ids: Sequence[str], num_unknown: int, optimism: float
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def chances(self, ids: Sequence[str], num_unknown: int) -> tuple[np.ndarray, np.ndarray]:
         """[requests, K]: each draft's chance to be in the text. Unknown requests come last.
 
-        Then the same, if every rate is higher by `optimism` standard errors.
+        Then the same, at the rates that are hoped for.
         """
-        rates, weights = self._rates([*ids, *[""] * num_unknown]), self.accepted.weights
+        rates = self._rates([*ids, *[""] * num_unknown])
+        # A draft that was trimmed might be accepted at lower costs, so it leaves the hope open.
+        weights = self.accepted.weights * self.shares_verified
         # Wilson's interval, which is not empty at a rate of 0.
-        pull = optimism**2 / (weights + GUESS_WEIGHT)
+        pull = OPTIMISM**2 / (weights + GUESS_WEIGHT)
         spread = np.sqrt(pull * (rates * (1 - rates) + pull / 4))
         return rates.cumprod(1), ((rates + pull / 2 + spread) / (1 + pull)).cumprod(1)
 
@@ -66,7 +74,7 @@ class AcceptanceRates:
     def _rates(self, ids: Sequence[str]) -> np.ndarray:
         judged, accepted = np.array([self.own.get(name, (0, 0)) for name in ids]).T
         pooled = self.accepted.rates
-        offsets = (accepted - judged * pooled[0]) / (judged + OWN_WEIGHT)
+        offsets = (accepted - judged * pooled[0]) / (judged + self.pooled_weight)
         return (pooled + offsets[:, None]).clip(0, 1)
 
     def observe(self, verdicts: Mapping[str, Verdict]) -> None:
@@ -89,6 +97,19 @@ class AcceptanceRates:
         for name, verdict in verdicts.items():
             n, hits = self.own.get(name, (0, 0))
             self.own[name] = n + 1, hits + (verdict.num_accepted > 0)
+        if verdicts:
+            self.pooled_weight = _prior_weight(*np.array([*self.own.values()]).T)
 
     def forget(self, request_id: str) -> None:
         self.own.pop(request_id, None)
+
+
+def _prior_weight(judged: np.ndarray, accepted: np.ndarray) -> float:
+    """The weight of a beta prior over the requests' rates, by the method of moments.
+
+    It is infinite where requests differ no more than luck explains.
+    """
+    mean = accepted.sum() / judged.sum()
+    luck, pairs = mean * (1 - mean), judged @ np.maximum(judged - 1, 0)
+    excess = np.square(accepted - mean * judged).sum() - luck * judged.sum()
+    return max(luck * pairs / excess - 1, 1) if excess > 0 and pairs else np.inf

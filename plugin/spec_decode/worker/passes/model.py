@@ -1,7 +1,7 @@
 """A loaded draft model, with the buffers and attention groups that vLLM has set up for it."""
 
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,13 +9,14 @@ from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.input_batch import InputBuffers
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 from vllm.v1.worker.utils import AttentionGroup
 
 from .graphs import DraftGraphs
 
 
-class DraftModel(Protocol):
-    """The part of vLLM's `StandaloneARSpeculator` that Volley's drafters use."""
+class DraftModel(StandaloneARSpeculator):
+    """Gives the type of each attribute that Volley's drafters use."""
 
     # A module, with the methods of its architecture.
     model: Any
@@ -47,7 +48,3 @@ class DraftModel(Protocol):
     model_state: Any
     supports_decode_metadata_update: bool
     prefill_cudagraph_manager: DraftGraphs
-
-    def _build_attn_metadata(self, *args: Any, **kwargs: Any) -> dict[str, Any]: ...
-
-    def _update_draft_decode_metadata(self, attn_metadata: Any, num_reqs: int) -> None: ...

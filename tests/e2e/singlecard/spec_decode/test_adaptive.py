@@ -90,7 +90,7 @@ def test_the_target_verifies_only_the_drafts_that_are_worth_their_cost(steer, ta
     prompts = tiny_prompts([1, 9, 20, 130])
     sampled = SamplingParams(seed=0, max_tokens=40, ignore_eos=True)
     with tiny_engine(target, speculative_config=adaptive(target, copy_repeats=True)) as llm:
-        steer(scripted.DEAR)
+        steer(scripted.COSTLY)
         generate(llm, prompts, greedy(20))
         steps = counter(llm, "spec_decode_num_drafts")
         assert counter(llm, "spec_decode_num_verified_tokens") == steps > 0
