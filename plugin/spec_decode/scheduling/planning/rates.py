@@ -75,7 +75,8 @@ class AcceptanceRates:
         judged, accepted = np.array([self.own.get(name, (0, 0)) for name in ids]).T
         pooled = self.accepted.rates
         offsets = (accepted - judged * pooled[0]) / (judged + self.pooled_weight)
-        return (pooled + offsets[:, None]).clip(0, 1)
+        # At a later position, being predictable helps only a draft that is not trimmed there.
+        return (pooled + np.outer(offsets, [1, *self.verified.rates[1:]])).clip(0, 1)
 
     def observe(self, verdicts: Mapping[str, Verdict]) -> None:
         positions = np.arange(len(self.accepted.rates))
