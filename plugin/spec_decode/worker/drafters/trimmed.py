@@ -89,6 +89,8 @@ class Trimmed(Sequential):
                 rows += range(first, end + len(tokens))
             end += len(tokens)
         hidden = self.passes.run_from_host([it.num_fed for it in drafts], inputs)
+        for draft, tokens in zip(drafts, inputs, strict=True):
+            draft.num_fed += len(tokens)
         if not active:
             return 0
 
@@ -100,7 +102,7 @@ class Trimmed(Sequential):
                 self.trimmer.extend(draft, token, place, at_any_cost=not draft.made)
                 if token != guess or not draft.room:
                     break
-        for draft in drafts:
+            # The KV of a wrong guess is overwritten, and the last token has none yet.
             draft.num_fed = len(draft.text) + len(draft.made) - 1
         return len(rows)
 

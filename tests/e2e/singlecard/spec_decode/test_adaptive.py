@@ -103,6 +103,15 @@ def test_the_target_verifies_only_the_drafts_that_are_worth_their_cost(steer, ta
         assert num_verified > 2 * counter(llm, "spec_decode_num_drafts")
 
 
+@pytest.mark.timeout(60)
+def test_a_trimmed_step_ends_though_no_request_has_room_for_a_draft(steer, target):
+    steer(scripted.FREE)
+    with tiny_engine(target, speculative_config=adaptive(target)) as llm:
+        for length in range(245, 251):
+            (answer,) = tokens_of(generate(llm, tiny_prompts([length]), greedy(20)))
+            assert len(answer) == 256 - length
+
+
 def test_guessing_repeats_saves_passes_and_changes_no_draft(steer, target, tmp_path):
     drafter, passes = KINDS["sequential"](tmp_path, target), {}
     steer(scripted.FREE)
