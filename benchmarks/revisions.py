@@ -85,6 +85,8 @@ def compare(args: argparse.Namespace, name: str, speculation: Any, batches: dict
     lines = args.prompts.read_text().splitlines()
     prompts = itertools.cycle([json.loads(line)["prompt"] for line in lines])
     for size, count in batches.items():
+        if size > args.up_to:
+            break
         times = [answer(pipes, list(itertools.islice(prompts, size))) for _ in range(count)]
         this, other, own_tokens, other_tokens, differing = map(sum, zip(*times, strict=True))
         ratio = (own_tokens / this) / (other_tokens / other)
@@ -105,6 +107,7 @@ def main() -> None:
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--up-to", type=int, default=32, help="the highest concurrency")
     parser.add_argument("--only", default="sequential,random,parallel,plain")
     args = parser.parse_args()
 

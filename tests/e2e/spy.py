@@ -124,7 +124,12 @@ class DraftSpy:
         """Until it is called again."""
         mock.patch.stopall()
         kinds, model = (torch.nn.Embedding, VocabParallelEmbedding), self.get_draft_model()
+        shared = {weight.data_ptr() for weight in self.get_model().parameters()}
         tables = [layer.weight.data for layer in model.modules() if isinstance(layer, kinds)]
+        # A draft head that borrows the target's embedding has norms of its own.
+        tables = [it for it in tables if it.data_ptr() not in shared] or [
+            it.data for name, it in model.named_parameters() if name.endswith("norm.weight")
+        ]
         for table, sound in zip(
             tables, vars(self).setdefault("sound", deepcopy(tables)), strict=True
         ):

@@ -183,7 +183,8 @@ class Scheduler(scheduler.Scheduler):
             self.planner.observe(record)
             if record.plan is self.plan:  # Otherwise its drafts have been scheduled already.
                 self._set_lengths(record.drafts.lengths)
-            if self.planner.tally.acceptance_is_near_zero:
+            # Text that does not repeat is no fault of a drafter that copies.
+            if self.spec and self.spec.has_weights and self.planner.tally.acceptance_is_near_zero:
                 init_logger(logger.name).warning_once(
                     "The target accepts almost none of the drafts, so speculation is not helping. "
                     "Check that the drafter was made for this target; `volley bench` compares them."

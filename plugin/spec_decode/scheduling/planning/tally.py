@@ -7,7 +7,7 @@ from ...values import TOO_SHORT
 from .values import Verdict
 
 # Acceptance is near zero if at most this share of first drafts was accepted, of at least so many.
-NEAR_ZERO, ENOUGH_DRAFTS = 0.02, 50
+NEAR_ZERO, ENOUGH_DRAFTS = 0.02, 20
 
 
 class Tally:

@@ -265,9 +265,10 @@ def test_the_planner_is_told_what_is_missing_waiting_and_left(target, tmp_path, 
 
 
 def test_the_real_planner_keeps_the_text_and_gives_up_on_a_useless_drafter(
-    target, plain, tmp_path, capfd
+    steer, target, plain, tmp_path, capfd
 ):
     """Its drafts are all token 0, which the requests do not allow."""
+    steer(*[1] * 9, *[scripted.CLOCK] * 9999)  # Alone, it may give up before there is a warning.
     config, weights = heads.Mlp().checkpoint()
     weights |= {name: 0 * weight for name, weight in weights.items() if name.startswith("head")}
     spec = {"method": "volley", "model": heads.save(tmp_path, config, weights)}

@@ -13,7 +13,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from tests.e2e import scripted
-from tests.e2e.drafting import EVERY_KIND, KINDS, K, watch
+from tests.e2e.drafting import EVERY_KIND, K, watch
 from tests.e2e.engines import (
     counter,
     cpu_only,
@@ -28,6 +28,9 @@ from tests.e2e.engines import (
 )
 from tests.models import END, ON_CPU
 
+# One for each way of drafting. The differential test always has the others too.
+USUAL = "sequential", "pard", "p-eagle", "suffix", "hybrid", "eagle-3"
+KINDS = [*USUAL, *(pytest.param(it, marks=pytest.mark.long) for it in ("mlp", "n-gram", "pard-2"))]
 OFF = {"extra_args": {"volley": "off"}}
 SCHEMA = {
     "type": "object",
@@ -48,7 +51,7 @@ def _steady(script):
     script(K)
 
 
-@pytest.fixture(scope="module", params=[*KINDS, "suffix", "hybrid", "eagle-3"])
+@pytest.fixture(scope="module", params=KINDS)
 def llm(request, script, target, tmp_path_factory):
     drafter = EVERY_KIND[request.param](tmp_path_factory.mktemp("drafter"), target)
     spec = defaults if ON_CPU else volley  # A script reaches only an engine that was forked.
