@@ -73,6 +73,8 @@ class Forecast:
         is_real = np.diff(num_planned, prepend=-1) > 0
         self.speeds *= is_real
         self.hoped_speeds *= is_real
+        if setup.trims:  # The drafter finds the best option itself, so the others are never tried.
+            self.hoped_speeds[:, 1:] *= self.speeds[:, 1:] == self.speeds[:, 1:].max()
 
     def _step(self, num_verified: Any, depth: Any, is_ragged: Any = False) -> tuple[Any, Any]:
         """depth: how many tokens the longest draft has."""

@@ -59,8 +59,9 @@ class AcceptanceRates:
         Then the same, at the rates that are hoped for.
         """
         rates = self._rates([*ids, *[""] * num_unknown])
-        # A draft that was trimmed might be accepted at lower costs, so it leaves the hope open.
-        weights = self.accepted.weights * self.shares_verified
+        # A drafter that trims every draft away at these costs might do well at others.
+        weights = self.accepted.weights.copy()
+        weights[0] *= self.verified.rates[0]
         # Wilson's interval, which is not empty at a rate of 0.
         pull = OPTIMISM**2 / (weights + GUESS_WEIGHT)
         spread = np.sqrt(pull * (rates * (1 - rates) + pull / 4))
