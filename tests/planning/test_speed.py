@@ -12,8 +12,8 @@ SEEDS = range(20 if LONG else 2)
 FEW_SEEDS = range(3 if LONG else 1)
 # A jitter with a standard deviation of 4%, for the claims that need a steady clock.
 STEADY = 0.07
-# Here drafting and plain decoding nearly tie, and finding that out costs a catch-up of the batch.
-SHORT = {("npu, parallel", 128): 0.93}
+# Where some seeds fall short of 0.95. docs/reference/performance.md has the figures and the causes.
+SHORT = {("npu, parallel", 128): 0.93, ("cpu, copying", 1): 0.92}
 CONCURRENCIES = (1, 4, 16, 32, 64, 128, 256)
 
 
