@@ -35,7 +35,7 @@ PATHS_planning := tests/planning
 PATHS_ut := tests/ut
 # These run on the oldest vLLM that Volley supports, which is also Ascend's.
 OLDEST := 0.35
-PATHS_ascend := tests/ascend --ignore tests/ascend/e2e
+PATHS_ascend := tests/ascend --ignore tests/ascend/e2e --ignore tests/ascend/on_vllm_ascend
 PATHS_release := tests/ut/test_contract.py tests/ut/test_host_kernels.py tests/e2e/test_install.py \
 	tests/e2e/singlecard/test_request_limits.py::test_a_prompt_that_no_step_could_hold_is_refused_instead_of_waiting_for_ever \
 	$(PATHS_spec_decode)/test_parallel_drafting.py::test_each_kind_is_mostly_accepted_under_the_defaults_while_k_changes \
@@ -46,6 +46,8 @@ TWO_AT_A_TIME := --jobs 2 --keep-going --output-sync --assume-old setup-oldest O
 test: setup
 ifeq ($(VOLLEY_BACKEND),ascend)
 	$(BIN)/pytest tests/ascend/e2e
+else ifeq ($(VOLLEY_BACKEND),vllm-ascend)
+	$(BIN)/pytest tests/ascend/on_vllm_ascend
 else ifeq ($(VOLLEY_BACKEND),cuda)
 	$(MAKE) $(SUITES:%=test-%)
 else
@@ -81,7 +83,7 @@ setup: $(VENV)/.installed
 setup-oldest:
 	$(MAKE) setup VLLM=$(OLDEST) VENV=.venv-$(OLDEST)
 
-ifeq ($(VOLLEY_BACKEND),ascend)
+ifneq ($(filter %ascend,$(VOLLEY_BACKEND)),)
 # On the machine's own stack, as docs/hardware/ascend-install.md sets it up.
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*/*.*)
 	$(PYTHON) -m venv --system-site-packages $(VENV)

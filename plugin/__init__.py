@@ -16,9 +16,9 @@ def register_platform() -> str | None:
         if _mend_triton_ascend():
             runtime.logger.error("%s", error)
         return None
-    if backend is not None:
+    if backend in selection.PLATFORMS:
         _mend_triton_ascend()
-    return selection.PLATFORMS.get(backend)
+    return selection.PLATFORMS.get(backend or "")
 
 
 def _stands_aside() -> bool:

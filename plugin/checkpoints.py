@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # A loader reads the first kind of these that a folder has, so damage to the others does no harm.
 KINDS = ("consolidated*.safetensors", "*.safetensors", "*model*.bin")
 INDEX = "model.safetensors.index.json"
+# It gives the scheme of each tensor. ModelSlim's config.json says nothing of quantization.
+MODELSLIM_DESCRIPTION = "quant_model_description.json"
 FIX = "Download it again, or name another folder"
 
 

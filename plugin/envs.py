@@ -35,7 +35,7 @@ class Limit(NamedTuple):
         return int(value)
 
 
-VOLLEY_BACKEND = Choice("VOLLEY_BACKEND", ("auto", "ascend", "cuda", "cpu", "off"))
+VOLLEY_BACKEND = Choice("VOLLEY_BACKEND", ("auto", "vllm-ascend", "ascend", "cuda", "cpu", "off"))
 VOLLEY_CPU_ISA = Choice(
     "VOLLEY_CPU_ISA", ("auto", "amx", "avx512_amd", "avx512_vnni", "avx512", "avx2", "portable")
 )

@@ -9,8 +9,12 @@ SUPPORTED = {
     "cpu": ("0.35", "0.36"),
     "cuda": ("0.35", "0.36"),
     "other": ("0.35", "0.36"),
-    "ascend": ("0.35",),  # Huawei's stack follows vLLM later.
+    # Huawei's stack follows vLLM later.
+    "ascend": ("0.35",),
+    "vllm-ascend": ("0.35",),
 }
+# The release of vllm-ascend whose names Volley is tested on.
+VLLM_ASCEND = "0.35.0rc1"
 KNOWN = sorted({release for releases in SUPPORTED.values() for release in releases})
 
 

@@ -81,6 +81,11 @@ DECODERS = {
         "granitemoe",
         {"num_local_experts": 8, "num_experts_per_tok": 3, "head_dim": 12},
     ),
+    "Qwen3 with experts": (
+        "qwen3_moe",
+        {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+        | {"norm_topk_prob": True},
+    ),
     "DeepSeek-V2, with latent attention": (
         "deepseek_v2",
         DEEPSEEK | {"q_lora_rank": None, "topk_method": "greedy", "n_group": 1, "topk_group": 1},

@@ -13,7 +13,7 @@ GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-ON_CPU = os.environ.get("VOLLEY_BACKEND") not in ("cuda", "ascend")
+ON_CPU = os.environ.get("VOLLEY_BACKEND") not in ("cuda", "ascend", "vllm-ascend")
 TINY_VOCAB = 40
 TINY = {
     "vocab_size": TINY_VOCAB,

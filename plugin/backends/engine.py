@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .. import spec_decode
@@ -23,6 +25,40 @@ def install_scheduler(config: VllmConfig) -> None:
     if settings.scheduler_cls != SCHEDULER:
         config.speculative_config.volley_base_scheduler = settings.scheduler_cls
         settings.scheduler_cls = SCHEDULER
+
+
+@contextlib.contextmanager
+def showing_base_scheduler(config: VllmConfig) -> Iterator[None]:
+    """For a drafter's config, which is checked anew and shares these settings with the target's."""
+    settings = config.scheduler_config
+    if is_ours := settings.scheduler_cls == SCHEDULER:
+        settings.scheduler_cls = config.speculative_config.volley_base_scheduler
+    try:
+        yield
+    finally:
+        if is_ours:
+            settings.scheduler_cls = SCHEDULER
+
+
+def extend_host(config: VllmConfig, worker: str, hosts_worker: str) -> None:
+    """On a platform that is someone else's: Volley's subclasses of its worker and scheduler."""
+    parallel = config.parallel_config
+    if parallel.worker_cls not in (hosts_worker, worker):
+        raise ValueError(
+            f"The volley method has a worker of its own, so it cannot use {parallel.worker_cls}. "
+            "Drop what chose that one. In place of --worker-cls, use --worker-extension-cls."
+        )
+    parallel.worker_cls = worker
+    install_scheduler(config)
+    _keep_the_drafter_asleep(config)
+
+
+def _keep_the_drafter_asleep(config: VllmConfig) -> None:
+    """Sleep level 2 discards weights for a reload, which brings back only the target's."""
+    target = config.model_config
+    kept = target.sleep_preserve_parameter_names
+    if target.enable_sleep_mode and not any(pattern.startswith("draft.") for pattern in kept):
+        target.sleep_preserve_parameter_names = [*kept, "draft.*"]
 
 
 def make_room_for_drafts(config: VllmConfig) -> None:

@@ -4,15 +4,17 @@ import functools
 import os
 from dataclasses import dataclass
 from glob import glob
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 
 from .. import envs, releases
 
-PLATFORMS: dict[str | None, str] = {
+PLATFORMS = {
     "ascend": f"{__package__}.ascend.platform.AscendPlatform",
-    "cpu": f"{__package__}.cpu.platform.CpuPlatform",
     "cuda": f"{__package__}.cuda.platform.CudaPlatform",
+    "cpu": f"{__package__}.cpu.platform.CpuPlatform",
 }
+# The one rival whose platform Volley extends.
+VLLM_ASCEND = "vllm-ascend"
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,18 @@ def backend() -> str | None:
 
 def choose(wanted: str, machine: Machine) -> str | None:
     """The backend to run, or None to leave the device to someone else."""
-    if wanted == "auto" and (machine.rival or machine.other_device):
+    backend = wanted
+    if wanted == "auto" and machine.rival == VLLM_ASCEND:
+        backend = VLLM_ASCEND
+    elif wanted == "auto" and (machine.rival or machine.other_device):
         releases.check("other")
         return None
-    backend = wanted
-    if wanted == "auto":
+    elif wanted == "auto":
         has_gpu = machine.cuda_usable or machine.cuda_visible
         backend = "ascend" if machine.ascend_visible else "cuda" if has_gpu else "cpu"
     releases.check(backend)
     if problem := _problem(backend, machine):
-        choices = [name for name in ("ascend", "cuda", "cpu") if not _problem(name, machine)]
+        choices = [name for name in (VLLM_ASCEND, *PLATFORMS) if not _problem(name, machine)]
         if machine.rival:
             choices.append("auto")
         raise RuntimeError(
@@ -59,8 +63,11 @@ def choose(wanted: str, machine: Machine) -> str | None:
 
 
 def _problem(backend: str, machine: Machine) -> str | None:
+    if backend == VLLM_ASCEND and machine.rival in (None, VLLM_ASCEND):
+        return None if machine.rival else "it is not installed, or VLLM_PLUGINS leaves it out"
     if machine.rival:
-        return f"{machine.rival} has claimed vLLM's platform"
+        hint = " (to leave it out, set VLLM_PLUGINS=volley)" * (machine.rival == VLLM_ASCEND)
+        return f"{machine.rival} has claimed vLLM's platform{hint}"
     if backend == "ascend":
         return machine.ascend_problem
     if backend == "cuda" and not machine.cuda_usable:
@@ -111,7 +118,27 @@ def _rival() -> str | None:
             continue
         try:
             if plugin.load()() is not None:
-                return f"the '{plugin.name}' plugin"
+                return VLLM_ASCEND if is_vendors(plugin) else f"the '{plugin.name}' plugin"
         except Exception:  # vLLM reports and skips a broken plugin.
             continue
     return None
+
+
+def is_vendors(plugin: EntryPoint) -> bool:
+    return plugin.module.partition(".")[0] == "vllm_ascend"
+
+
+def leave_out_vllm_ascend() -> None:
+    """If the user has named one of Volley's own platforms. vLLM must not have loaded its plugins.
+
+    The vendor's would claim the platform, and patch vLLM for it.
+    """
+    is_named = os.environ.get(envs.VOLLEY_BACKEND.name, "").strip().lower() in PLATFORMS
+    if is_named and "VLLM_PLUGINS" not in os.environ:
+        # An endpoint plugin runs only if it is listed, so this must not list it.
+        groups = (it for it in entry_points().groups if it.startswith("vllm."))
+        plugins = [
+            it for group in groups if "endpoint" not in group for it in entry_points(group=group)
+        ]
+        if any(map(is_vendors, plugins)):
+            os.environ["VLLM_PLUGINS"] = ",".join({it.name for it in plugins if not is_vendors(it)})

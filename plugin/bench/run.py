@@ -20,7 +20,7 @@ WARM_UP_TOKENS = 8
 def check_platform() -> None:
     if not traits.of_platform().has_volley_engine:
         raise ValueError(
-            "This needs one of Volley's own backends, where a request can turn drafting off. On "
+            "This needs one of Volley's backends, where a request can turn drafting off. On "
             f"{type(current_platform).__name__} both sides would be the same. `volley doctor` "
             "says how the backend was chosen. Here, run `vllm bench throughput` with and without "
             "--speculative-config instead."

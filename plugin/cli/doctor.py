@@ -66,6 +66,7 @@ def _versions() -> Iterator[Finding]:
         ("triton", "on CUDA, the one that torch asks for"),
         ("torch-npu", _on_ascend("torch_npu")),
         ("triton-ascend", _on_ascend("triton_ascend")),
+        ("vllm-ascend", releases.VLLM_ASCEND),
     ):
         try:
             found = version(name)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 OWN_PLATFORMS = ("cpu", "ascend", "cuda")
 # "other" is another plugin's platform, or one of vLLM's that Volley does not serve.
-ALL_BACKENDS = (*OWN_PLATFORMS, "other")
+ALL_BACKENDS = (*OWN_PLATFORMS, "vllm-ascend", "other")
 Process = Literal["any", "worker", "server"]
 
 

@@ -1,27 +1,28 @@
-"""Gives each top-k expert layer vLLM's router in plain torch, in place of one for CUDA."""
+"""Gives each top-k expert layer its platform's router, in place of one for CUDA."""
 
 import functools
+import pkgutil
 from typing import Any
 
 from .base import Patch
 
 
 def _in_torch(create: Any) -> Any:
-    from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
     from vllm.model_executor.layers.fused_moe.router.router_factory import (
         FusedTopKBiasRouter,
         FusedTopKRouter,
         GroupedTopKRouter,
     )
+    from vllm.platforms import current_platform
 
     @functools.wraps(create)
     def create_fused_moe_router(*args: Any, **kwargs: Any) -> Any:
         router = create(*args, **kwargs)
         is_top_k = type(router) in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter)
         if not is_top_k or router.scoring_func not in ("softmax", "sigmoid"):
-            return router  # `backends.experts.prepare` refuses it unless it is the model's own.
+            return router  # `base.experts.prepare` refuses it unless it is the model's own.
         # Only the grouped form scores in float32 and takes every setting. One group is plain top-k.
-        return CPURouter(
+        return pkgutil.resolve_name(current_platform.router)(
             router.top_k,
             router.global_num_experts,
             use_grouped_topk=True,

@@ -23,6 +23,9 @@ class DeviceTraits(NamedTuple):
     is_synchronous: bool = False
     # Whether attention takes exact sequence lengths from the host, where others take a bound.
     needs_host_lengths: bool = False
+    # Whether the platform has its own speculators for heads. They see to those lengths and to a
+    # rotated target, and their graph makes all of a head's later passes, whatever K is.
+    has_own_heads: bool = False
     # In a worker, the bytes that its device has.
     total_memory: Callable[[], int] = _accelerator_memory
 

@@ -16,6 +16,7 @@ import pytest
 from tests.cache import cached, version_of
 from tests.kernels.builds import ROOT
 from vllm_volley.backends.ascend import stack
+from vllm_volley.releases import VLLM_ASCEND
 
 HERE = Path(__file__).parent
 GOOD = stack.KNOWN_GOOD[0]
@@ -25,6 +26,13 @@ PACKAGES = {
     "npu": [CPU_TORCH, f"torch-npu=={GOOD.torch_npu}.0"],
     # The newest on PyPI. It cannot drive a device on today's CANN, but its compiler needs none.
     "triton": ["triton-ascend==3.2.0", "ascendnpu-ir==1.2.0", "pybind11"],
+    # With what its worker imports and vLLM does not bring.
+    "vllm-ascend": [
+        f"vllm-ascend=={VLLM_ASCEND}",
+        "scipy",
+        "concurrent-log-handler",
+        "portalocker",
+    ],
 }
 
 
@@ -94,6 +102,15 @@ def with_triton_ascend(variables, triton):
     return variables | {"PYTHONPATH": f"{first}:{triton}:{rest}", "TRITON_INTERPRET": "0"}
 
 
+def with_vllm_ascend(variables, vendor, home):
+    """The simulated NPU's variables, with the real vllm-ascend installed and chosen.
+
+    home: takes the logs and settings that vllm-ascend writes as it starts.
+    """
+    path = f"{variables['PYTHONPATH']}:{vendor}"
+    return variables | {"PYTHONPATH": path, "VOLLEY_BACKEND": "vllm-ascend", "HOME": str(home)}
+
+
 def _stubs(library, answers):
     source = "".join(f"long {name}() {{ return {it}; }}\n" for name, it in answers.items())
     command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
@@ -144,3 +161,14 @@ def records(folder, kind):
             while file.peek(1):
                 found.update([pickle.load(file)])
     return found
+
+
+def run_suite(name, variables):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", HERE / name]
+    variables = os.environ | variables
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+
+def check_all_passed(suite):
+    all_passed = r"\d+ passed(, \d+ deselected)?(, \d+ warnings?)? in"
+    assert re.match(all_passed, suite.stdout.splitlines()[-1]), suite.stdout

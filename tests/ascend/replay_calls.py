@@ -16,7 +16,7 @@ from tests.kernels.builds import ROOT
 
 # The reference gives these results no meaning here, so the simulated NPU's have another shape.
 UNUSED = {"npu_fused_infer_attention_score": 1, "npu_moe_init_routing_v2": 3}
-UNUSED["npu_fused_infer_attention_score_v2"] = 1
+UNUSED |= {"npu_fused_infer_attention_score_v2": 1, "npu_kv_rmsnorm_rope_cache": 0}
 
 
 def replay_calls(folder):

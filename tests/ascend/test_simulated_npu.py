@@ -11,8 +11,7 @@ pytestmark = pytest.mark.timeout(1500)
 
 
 def test_the_e2e_suite_passes_on_the_simulated_npu(suite):
-    all_passed = r"\d+ passed(, \d+ deselected)?(, \d+ warnings?)? in"
-    assert re.match(all_passed, suite.stdout.splitlines()[-1]), suite.stdout
+    builds.check_all_passed(suite)
 
 
 def test_the_simulated_npu_runs_on_a_cpu_build_of_the_known_good_torch(simulated_npu):

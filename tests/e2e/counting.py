@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import heads, wrapped_heads
 from tests.cache import cached
-from tests.models import GLM, TINY
+from tests.models import GLM, ON_CPU, TINY
 
 K = 8
 LENGTH = 48
@@ -49,15 +49,16 @@ def _optimise(model, logits_and_labels, steps):
         schedule.step()
 
 
-def llama(**config):
+def language_model(**config):
     torch.manual_seed(0)
-    config = TINY | {"model_type": "llama", "initializer_range": 0.05} | config
+    family = "llama" if ON_CPU else "qwen3"
+    config = TINY | {"model_type": family, "initializer_range": 0.05} | config
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
 
 
 @functools.cache
 def speaker(with_experts=False):
-    model = llama(**GLM if with_experts else {})
+    model = language_model(**GLM if with_experts else {})
     return (
         train(
             f"speaker-{with_experts}",
@@ -76,7 +77,7 @@ def sequential(folder, target):
 
 
 def pard(folder, target=None):
-    model = llama(num_hidden_layers=8, pard_token=heads.MASK, spd_type="pard")
+    model = language_model(num_hidden_layers=8, pard_token=heads.MASK, spd_type="pard")
 
     def logits_and_labels(text, known):
         masked = F.pad(text[:, :known], (0, K - 1), value=heads.MASK)
@@ -134,7 +135,7 @@ def _trained_head(kind):
     return train(kind, head, logits_and_labels, 300 if kind == "dflash" else 100)
 
 
-def _with_synonyms(model):
+def with_synonyms(model):
     """Each token gets another that means the same, and is said less often. Sampling then varies."""
     model, words = copy.deepcopy(model), slice(FIRST, FIRST + PERIOD)
     synonyms = slice(words.stop, words.stop + PERIOD)
@@ -163,7 +164,7 @@ def make(kind, folder):
     if kind in DRAFTERS:
         model.save_pretrained(target)
         return str(target), spec | {"model": DRAFTERS[kind](drafter, model)}
-    model = _with_synonyms(model)
+    model = with_synonyms(model)
     model.save_pretrained(target)
     if kind.startswith("mtp"):
         spec["model"] = _trained_head(kind).add_to(target, model)

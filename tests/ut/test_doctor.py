@@ -12,7 +12,7 @@ import torch
 from tests.models import add_tokenizer, make_tiny
 from vllm_volley import cli, ops
 from vllm_volley.backends.cpu import memory
-from vllm_volley.cli import checks, doctor, fit
+from vllm_volley.cli import checks, doctor, fit, op_checks
 from vllm_volley.cli.doctor import Finding
 from vllm_volley.ops.cpu import kernels
 from vllm_volley.ops.self_tests import SELF_TESTS
@@ -52,21 +52,21 @@ def test_a_failed_build_is_reported_with_its_place_and_what_the_compiler_printed
         except subprocess.CalledProcessError as error:
             raise RuntimeError("the launcher did not build") from error
 
-    (problem,) = failures(checks._self_test("triton", "a kernel", build))
+    (problem,) = failures(op_checks.self_test("triton", "a kernel", build))
     assert re.search(r"RuntimeError at test_doctor.py:\d+ .* did not build .* no rt.h", problem)
 
 
 ENDING_CHECKS = """
 import os, time
-from vllm_volley.cli import checks
+from vllm_volley.cli import checks, op_checks
 
 def check(ending):
-    yield from checks._self_test("first", "a kernel", lambda: True)
+    yield from op_checks.self_test("first", "a kernel", lambda: True)
     if ending == "error":
         raise OSError("libdriver.so is missing")
     checks.TIME_LIMIT = 0.1 if ending == "hang" else 600
     end = (lambda: time.sleep(600)) if ending == "hang" else (lambda: os._exit(1))
-    yield from checks._self_test("second", "heads=6", end)
+    yield from op_checks.self_test("second", "heads=6", end)
 
 checks.check, run = check, checks.run
 """

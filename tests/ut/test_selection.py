@@ -11,7 +11,8 @@ GPU = Machine(cuda_visible=True, cuda_usable=True)
 BROKEN_GPU = Machine(cuda_visible=True)
 NPU = Machine(ascend_visible=True, ascend_problem=None)
 BROKEN_NPU = Machine(ascend_visible=True, ascend_problem="CANN is missing")
-CLAIMED = Machine(ascend_visible=True, rival="the 'ascend' plugin")
+CLAIMED = Machine(ascend_visible=True, rival="the 'other' plugin")
+VENDORS = Machine(ascend_visible=True, rival="vllm-ascend")
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,8 @@ CLAIMED = Machine(ascend_visible=True, rival="the 'ascend' plugin")
         ("auto", GPU, "cuda"),
         ("auto", Machine(other_device="rocm"), None),
         ("auto", CLAIMED, None),
+        ("auto", VENDORS, "vllm-ascend"),
+        ("vllm-ascend", VENDORS, "vllm-ascend"),
         ("cuda", GPU, "cuda"),
         ("cpu", GPU, "cpu"),
         ("cpu", BROKEN_GPU, "cpu"),
@@ -39,7 +42,9 @@ def test_backend_follows_the_setting_and_the_devices(wanted, machine, expected):
         ("ascend", GPU, "no Ascend NPU.*one of: cuda, cpu, off"),
         ("auto", BROKEN_GPU, "GPU is present, but.*one of: cpu, off"),
         ("auto", BROKEN_NPU, "CANN is missing.*one of: cpu, off"),
-        ("cpu", CLAIMED, "'ascend' plugin has claimed.*one of: auto, off"),
+        ("cpu", CLAIMED, "'other' plugin has claimed.*one of: auto, off"),
+        ("ascend", VENDORS, "set VLLM_PLUGINS=volley.*one of: vllm-ascend, auto, off"),
+        ("vllm-ascend", NPU, "not installed.*one of: ascend, cpu, off"),
     ],
 )
 def test_an_unusable_backend_is_refused_with_the_choices(wanted, machine, message):
@@ -63,7 +68,7 @@ def test_blanks_and_case_are_forgiven(value, expected, monkeypatch):
     ],
 )
 def test_another_plugin_is_a_rival_only_if_it_activates(answer, allowed, rival, monkeypatch):
-    plugin = SimpleNamespace(name="other", load=lambda: answer)
+    plugin = SimpleNamespace(name="other", module="other", load=lambda: answer)
     monkeypatch.setattr(selection, "entry_points", lambda group: [plugin])
     if allowed:
         monkeypatch.setenv("VLLM_PLUGINS", allowed)

@@ -1,6 +1,7 @@
 """Everything in vLLM that Volley relies on, as declared here. See docs/contributing/vllm.md.
 
 `declared.txt` describes the newest supported release. An older one has a file of its differences.
+What Volley relies on in vllm-ascend is declared in the same way, in place of a release.
 """
 
 from pathlib import Path
@@ -11,10 +12,13 @@ FOLDER = Path(__file__).parent
 UPDATE = "python -m tools.contract --update"
 # In an older release's file, for a name that only the newest has.
 ABSENT = "absent"
+VENDOR = "vllm-ascend"
 
 
 def _file(release: str) -> Path:
-    return FOLDER / (f"declared-{release}.txt" if release in KNOWN[:-1] else "declared.txt")
+    return FOLDER / (
+        f"declared-{release}.txt" if release in (*KNOWN[:-1], VENDOR) else "declared.txt"
+    )
 
 
 def _read(release: str) -> dict[str, str]:
@@ -27,14 +31,16 @@ def read(release: str) -> dict[str, str]:
 
     A release that is not supported is compared with the newest that is.
     """
-    return {name: it for name, it in (_read(KNOWN[-1]) | _read(release)).items() if it != ABSENT}
+    newest = {} if release == VENDOR else _read(KNOWN[-1])
+    return {name: it for name, it in (newest | _read(release)).items() if it != ABSENT}
 
 
 def write(release: str, declared: dict[str, str]) -> None:
-    if release != KNOWN[-1]:
+    if release in KNOWN[:-1]:
         newest = _read(KNOWN[-1])
         declared = dict.fromkeys(newest, ABSENT) | declared
         declared = {name: it for name, it in declared.items() if it != newest.get(name)}
     lines = (f"{name}  {declared[name]}\n" for name in sorted(declared))
-    header = f"# What Volley relies on in vLLM {release}. Written by `{UPDATE}`."
+    host, flag = (VENDOR, f" --{VENDOR}") if release == VENDOR else (f"vLLM {release}", "")
+    header = f"# What Volley relies on in {host}. Written by `{UPDATE}{flag}`."
     _file(release).write_text(f"{header}\n{''.join(lines)}")

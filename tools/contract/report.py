@@ -14,8 +14,9 @@ VOLLEY = Path(vllm_volley.__file__).parent
 VLLM = Path(str(distribution("vllm").locate_file("vllm")))
 
 
-def scan() -> Scan:
-    return Scan(VOLLEY, VLLM, ledger.PATCHES)
+def scan(host: str = "vllm") -> Scan:
+    vendor = Path(str(distribution(host).locate_file("vllm_ascend"))) if host != "vllm" else None
+    return Scan(VOLLEY, VLLM, ledger.PATCHES, vendor)
 
 
 def declaration(scan: Scan) -> dict[str, str]:

@@ -54,22 +54,43 @@ class Use:
 
 
 class Scan:
-    """Reads the two packages in the given folders.
+    """Reads the packages in the given folders. The host is vllm-ascend if given, and else vLLM.
 
     uses: by "module:name". It includes names that vLLM lacks, such as those of our own methods,
         so that a declared name that has gone can be traced to its place.
     misfits: imports and patches that cannot work, and overrides that vLLM cannot call.
     """
 
-    def __init__(self, volley: Path, vllm: Path, patches: Iterable[Patch]) -> None:
-        self.sources = Sources(vllm_volley=volley, vllm=vllm)
+    def __init__(
+        self, volley: Path, vllm: Path, patches: Iterable[Patch], vllm_ascend: Path | None = None
+    ) -> None:
+        self.host = "vllm_ascend" if vllm_ascend else "vllm"
+        hosts = {"vllm": vllm, self.host: vllm_ascend or vllm}
+        self.sources = Sources(vllm_volley=volley, **hosts)
         self.uses: dict[str, Use] = defaultdict(Use)
         self.misfits: list[str] = []
         self._patched: dict[Path, list[Definition]] = defaultdict(list)
         for patch in patches:
             self._patch(patch, volley / "patch" / f"{patch.name.partition('.')[0]}.py")
         for module in self.sources.modules("vllm_volley"):
-            self._scope(module)
+            if not vllm_ascend or "vllm_ascend" in module.name:
+                self._scope(module)
+
+    def _in_host(self, name: str) -> bool:
+        return re.match(rf"{self.host}\b", name) is not None
+
+    def _host_bases(self, owner: Definition) -> list[Definition]:
+        """The host's classes that one of ours is built on. For anything of the host's, itself."""
+        if self._in_host(owner.name):
+            return [] if owner.is_function else [owner]
+        return list(dict.fromkeys(it for base in owner.bases for it in self._host_bases(base)))
+
+    def _imported_as(self, scope: Definition | None, name: str) -> str | None:
+        """The "module:name" in the host that a name was imported from."""
+        while scope and name not in scope.names:
+            scope = scope.parent
+        path = getattr(scope and scope.names[name].node, "path", "")
+        return ":".join(path.rsplit(".", 1)) if self._in_host(path) else None
 
     def _add(self, name: str, found: Definition | None, role: Role, place: str) -> None:
         use = self.uses[name]
@@ -85,10 +106,10 @@ class Scan:
 
     def _is_compiled(self, name: str) -> bool:
         *folders, stem = re.split("[.:]", name)[1:] or [""]
-        return any(self.sources.folders["vllm"].joinpath(*folders).glob(f"{stem}.*so"))
+        return any(self.sources.folders[self.host].joinpath(*folders).glob(f"{stem}.*so"))
 
     def _patch(self, patch: Patch, file: Path) -> None:
-        if _in_vllm(patch.target):
+        if self._in_host(patch.target):
             self._require(patch.target, "patches", f"patch/{file.name}")
             owner = self.sources.find(patch.target.rpartition(".")[0])
             if owner and owner.is_class:
@@ -104,12 +125,12 @@ class Scan:
             role = calls.get(node) or ("sets" if _is_written(node) else "reads")
             match node:
                 case ast.Import():
-                    for alias in filter(lambda it: _in_vllm(it.name), node.names):
+                    for alias in filter(lambda it: self._in_host(it.name), node.names):
                         self._require(alias.name, "reads", place)
-                case ast.ImportFrom() if _in_vllm(module := scope.imported(node)):
+                case ast.ImportFrom() if self._in_host(module := scope.imported(node)):
                     for alias in node.names:
                         self._require(f"{module}:{alias.name}", "reads", place)
-                case ast.Name() if node in calls and (name := _imported_as(scope, node.id)):
+                case ast.Name() if node in calls and (name := self._imported_as(scope, node.id)):
                     self._add(name, self.sources.find(name), role, place)
                 case ast.Attribute():
                     self._attribute(scope, node.value, node.attr, role, place)
@@ -125,7 +146,7 @@ class Scan:
                 case ast.Call(args=[first, *others]) if owner := scope.evaluate(first):
                     # As in `flags(config, "enable_dbo")`, which reads that attribute.
                     for word in filter(str.isidentifier, (_text(scope, it) for it in others)):
-                        self._member(_vllm_bases(owner), word, "reads", place)
+                        self._member(self._host_bases(owner), word, "reads", place)
                 case ast.Constant() | ast.JoinedStr() if node not in pieces:
                     self._named(_text(scope, node), place)
             if isinstance(node, SCOPES):
@@ -136,13 +157,13 @@ class Scan:
 
     def _named(self, path: str, place: str) -> None:
         """A dotted path in a string. vLLM's hook for replacing a kernel takes one."""
-        if re.fullmatch(r"vllm(\.\w+)+", path):
+        if re.fullmatch(rf"{self.host}(\.\w+)+", path):
             found, name = self.sources.find(path), ":".join(path.rsplit(".", 1))
             is_kernel = not found or found.is_function
             self._add(name, found, "replaces" if is_kernel else "reads", place)
 
     def _class(self, ours: Definition, file: str) -> None:
-        for base in _vllm_bases(ours):
+        for base in self._host_bases(ours):
             self._add(base.name, base, "subclasses", f"{file}:{ours.line}")
             for name, mine in ours.names.items():
                 if mine.parent is not ours:  # A method assigns it to `self`.
@@ -165,8 +186,8 @@ class Scan:
         if owner is FOREIGN or is_builtin or (name.startswith("__") and name != "__init__"):
             return
         # An object of unknown type in a patch's file is likely to be of the class that it patches.
-        owners = _vllm_bases(owner) if owner else self._patched[scope.file]
-        if self._member(owners, name, role, place) or (owner and not _in_vllm(owner.name)):
+        owners = self._host_bases(owner) if owner else self._patched[scope.file]
+        if self._member(owners, name, role, place) or (owner and not self._in_host(owner.name)):
             return
         # A name of one word, such as `shape`, is too common to be taken for vLLM's.
         if "_" in name and (name.startswith("_") or name not in self._our_attributes):
@@ -184,7 +205,7 @@ class Scan:
     @functools.cached_property
     def _vllm_texts(self) -> dict[Path, str]:
         """For searches, since parsing all of vLLM would take most of a minute."""
-        folder = self.sources.folders["vllm"]
+        folder = self.sources.folders[self.host]
         return {file.relative_to(folder): file.read_text() for file in folder.rglob("*.py")}
 
     @functools.cached_property
@@ -207,11 +228,7 @@ class Scan:
     def _our_attributes(self) -> set[str]:
         """Those of our classes that owe nothing to vLLM."""
         classes = (it for module in self.sources.modules("vllm_volley") for it in _classes(module))
-        return {name for it in classes if not _vllm_bases(it) for name in it.names}
-
-
-def _in_vllm(name: str) -> bool:
-    return re.match(r"vllm\b", name) is not None
+        return {name for it in classes if not self._host_bases(it) for name in it.names}
 
 
 def _is_written(node: ast.AST) -> bool:
@@ -220,21 +237,6 @@ def _is_written(node: ast.AST) -> bool:
 
 def _classes(module: Definition) -> Iterator[Definition]:
     return (it for it in module.names.values() if it.is_class)
-
-
-def _vllm_bases(owner: Definition) -> list[Definition]:
-    """The classes of vLLM's that one of ours is built on. For anything of vLLM's, itself."""
-    if _in_vllm(owner.name):
-        return [] if owner.is_function else [owner]
-    return list(dict.fromkeys(it for base in owner.bases for it in _vllm_bases(base)))
-
-
-def _imported_as(scope: Definition | None, name: str) -> str | None:
-    """The "module:name" in vLLM that a name was imported from."""
-    while scope and name not in scope.names:
-        scope = scope.parent
-    path = getattr(scope and scope.names[name].node, "path", "")
-    return ":".join(path.rsplit(".", 1)) if _in_vllm(path) else None
 
 
 def _text(scope: Definition, node: ast.AST) -> str:

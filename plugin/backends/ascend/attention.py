@@ -30,7 +30,7 @@ NAMES_WITH_SINKS = "softmax_scale", "num_query_heads", "actual_seq_qlen", "actua
 
 
 @functools.cache
-def _mask(device: torch.device) -> Tensor:
+def causal_mask(device: torch.device) -> Tensor:
     return torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.int8).triu(1).to(device)
 
 
@@ -79,7 +79,7 @@ class Batch(AllDecodes):
         **more: Any,
     ) -> Tensor:
         """query: [tokens, heads, size]. keys, values: from `split_cache`. A window of 0 is none."""
-        masking: dict[str, Any] = {"sparse_mode": CAUSAL, "atten_mask": _mask(query.device)}
+        masking: dict[str, Any] = {"sparse_mode": CAUSAL, "atten_mask": causal_mask(query.device)}
         if window:
             # A window counts the query's own token, and `pre_tokens` only those before it.
             masking |= {"sparse_mode": BAND, "pre_tokens": window - 1, "next_tokens": 0}
@@ -122,7 +122,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         self.slots = torch.zeros(count, dtype=torch.int32, device=self.device)
         self.seq_lens: list[int] = []
         self.table: Tensor | None = None
-        _mask(self.slots.device)  # It is copied to the device, which a capture forbids.
+        causal_mask(self.slots.device)  # It is copied to the device, which a capture forbids.
 
     def build(
         self,

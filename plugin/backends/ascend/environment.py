@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 
+from ...runtime import logger
 from ..base.limits import Limit
 
 # torch_npu refuses to have both.
@@ -17,16 +18,26 @@ DEFAULTS = {
     # Without this, triton-ascend refuses the sampler's grids, which pass 65,535 programs.
     "TRITON_ALL_BLOCKS_PARALLEL": "1",
 }
+# HCCL's default. vllm-ascend gives its other groups this much, whatever the variable says.
+BUFFER_MB = 200
 PREFIXES = "ASCEND_", "HCCL_", "TRITON_", "TASK_QUEUE_", "PYTORCH_"
 
 
 def set_defaults() -> None:
-    """Call it before the device is opened. Whatever the user has set is kept."""
+    """Call it before the device is opened. What the user has set is kept, but for one size."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
     if not any(name in os.environ for name in ALLOCATOR):
         # Fixed segments fragment, since the sizes of a step's tensors keep changing.
         os.environ[ALLOCATOR[0]] = "expandable_segments:True"
+    if (size := os.environ.get("HCCL_BUFFSIZE", "")).isdecimal() and int(size) > BUFFER_MB:
+        logger.info(
+            "Using %d MB in place of HCCL_BUFFSIZE=%s, which every group of ranks would take from "
+            "the KV cache. Only vllm-ascend's expert dispatch needs more.",
+            BUFFER_MB,
+            size,
+        )
+        os.environ["HCCL_BUFFSIZE"] = str(BUFFER_MB)
 
 
 def conflicts(with_graphs: bool) -> Iterator[Limit]:

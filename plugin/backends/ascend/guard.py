@@ -1,6 +1,7 @@
-"""Stops with the fix where importing torch_npu would abort the process.
+"""What must happen on an Ascend machine before vLLM loads any plugin.
 
-`import torch` loads torch_npu, and vLLM imports torch before any plugin. So where CANN's set_env.sh
+It stops with the fix where importing torch_npu, as `import torch` does, would abort the process.
+And it keeps vllm-ascend out of a process that has chosen another backend. Where CANN's set_env.sh
 has been sourced, `vllm_volley-ascend.pth` installs this as Python starts. It imports nothing slow.
 """
 
@@ -14,6 +15,10 @@ class Guard:
     """An import finder and loader. Merely asking whether torch_npu exists does not set it off."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name == "vllm":
+            from ..selection import leave_out_vllm_ascend
+
+            leave_out_vllm_ascend()
         if name != "torch_npu" or os.environ.get("VOLLEY_BACKEND") == "off":
             return None
         from .stack import cuda_problem

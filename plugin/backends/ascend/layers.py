@@ -13,6 +13,7 @@ from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3Rotary
 from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
 
 from .experts import AscendExperts
+from .latent_layer import AscendLatentLayer
 from .recurrent import AscendQwenGatedDeltaNetAttention, AscendShortConv
 
 
@@ -93,5 +94,6 @@ def install() -> None:
     ):
         CustomOp.register_oot(layer, name=layer.__name__.removeprefix("Ascend"))
     CustomOp.register_oot(AscendExperts, name="UnquantizedFusedMoEMethod")
+    PluggableLayer.register_oot(AscendLatentLayer, name="MultiHeadLatentAttentionWrapper")
     for layer in (AscendQwenGatedDeltaNetAttention, AscendShortConv):
         PluggableLayer.register_oot(layer, name=layer.__name__.removeprefix("Ascend"))

@@ -15,7 +15,7 @@ import torch
 
 from ...families import DELTA_NETS
 from ..base.limits import ANOTHER_MODEL, Limit, Limits, about, flags
-from . import environment, graph_budget
+from . import cores, environment, graph_budget
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
@@ -27,7 +27,7 @@ LATENT_SIZES, MAX_LATENT_HEADS = (512, 64), 128
 # vllm-ascend's attention_v1.py: the one block size that it uses, and 16 tokens a verification.
 BLOCK_SIZE, MAX_DRAFTS = 128, 15
 # FIA's docs: "TND", the table of axes and "num_key_value_heads".
-MAX_REQUESTS, MAX_LENGTH, MAX_HEADS, MAX_GROUP = 4096, 262144, 256, 64
+MAX_REQUESTS, MAX_HEADS, MAX_GROUP = 4096, 256, 64
 # The docs of npu_chunk_gated_delta_rule, of its recurrent form, and of FIA's "learnable_sink".
 MAX_DELTA_HEADS, MAX_DELTA_SIZE, MAX_DELTA_ROWS, MAX_SINK_SIZE = 64, 128, 8, 128
 # npu_grouped_matmul's docs, "group_list".
@@ -45,6 +45,8 @@ FEWER_GRAPHS = (
 
 class AscendLimits(Limits):
     backend = "Ascend"
+    for_clusters = ", or run Volley on vllm-ascend: install that, and leave VOLLEY_BACKEND unset"
+    additional_settings = (cores.SWITCH,)
     # vLLM's model drafters keep a request's length on the device, and FIA takes it as a list.
     host_methods = ("ngram", "ngram_gpu")
     schemes = (
@@ -70,6 +72,12 @@ class AscendLimits(Limits):
             "Lower --max-num-seqs",
         )
         yield from flags(config.cache_config, "enable_extensible_kv_cache")
+        profiler = config.profiler_config.profiler
+        yield (
+            profiler not in (None, "torch"),
+            f"the {profiler} profiler",
+            'Set "profiler" to "torch"',
+        )
         with_graphs = bool(config.compilation_config.cudagraph_mode)
         yield from environment.conflicts(with_graphs)
         if with_graphs:
@@ -81,11 +89,6 @@ class AscendLimits(Limits):
     def of_model(self, model: ModelConfig) -> Iterator[Limit]:
         yield from super().of_model(model)
         yield model.dtype not in DTYPES, str(model.dtype), "Set --dtype to bfloat16 or float16"
-        yield (
-            model.max_model_len > MAX_LENGTH,
-            f"a context of {model.max_model_len} tokens",
-            f"Set --max-model-len to {MAX_LENGTH} or less",
-        )
         # Its Triton has no float64.
         yield from flags(model, "use_fp64_gumbel", "enable_sleep_mode")
 

@@ -33,7 +33,8 @@ class AscendPlatform(BasePlatform):
     latent_attention = f"{__package__}.latent.AscendLatentBackend"
     products = f"{__package__}.products"
     communicator = f"{backends.__name__}.base.communicator.Communicator"
-    state_dtype = "bfloat16"  # The operators take no other on A2 and A3.
+    router = f"{__package__}.router.AscendRouter"
+    state_dtypes = "float32", "bfloat16"
     graph_mode = "FULL_DECODE_ONLY"
 
     @property

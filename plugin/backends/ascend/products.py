@@ -1,6 +1,6 @@
 """Quantized matrices on torch_npu's integer products, which take their inputs in 8 bits too.
 
-Each matrix has one scale an output, and no zero points. See `backends.quantization.products`.
+Each matrix has one scale an output, and no zero points. See `base.quantization.products`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,17 +20,20 @@ from .limits import MAX_QUANTIZED_SIZE, SPLIT, limits
 FRACTAL_NZ = 29
 
 
-def _on_device(matrices: Tensor, *, blocked: bool = True) -> Tensor:
+def _for_the_cubes(matrices: Tensor, *, blocked: bool = True) -> Tensor:
     if max(matrices.shape[-2:]) > MAX_QUANTIZED_SIZE:
         limits.refuse(f"a quantized matrix with a side above {MAX_QUANTIZED_SIZE}", SPLIT)
     npu.config.allow_internal_format = True  # Otherwise the cast does nothing.
-    matrices = matrices.contiguous().to("npu")
+    matrices = matrices.contiguous()
     return torch_npu.npu_format_cast(matrices, FRACTAL_NZ) if blocked else matrices
 
 
 def _signed(matrix: Quantized) -> Tensor:
-    """int8 [inputs, outputs]"""
-    return (matrix.codes - matrix.format.zero).view(torch.int8).T
+    """int8 [inputs, outputs], on the device. There a transposition takes no time to speak of."""
+    codes = matrix.codes.to("npu")
+    return (
+        codes.view(torch.int8) - 8 if matrix.format == INT4 else (codes ^ 128).view(torch.int8)
+    ).T
 
 
 def _as_bits(scales: Tensor) -> Tensor:
@@ -43,7 +46,7 @@ class Dynamic:
 
     def __init__(self, matrix: Quantized) -> None:
         self.outputs = len(matrix.codes)
-        self.weight = _on_device(_signed(matrix))
+        self.weight = _for_the_cubes(_signed(matrix))
         self.scales = matrix.scales[:, 0].contiguous().to("npu")
 
     def __call__(self, rows: Tensor, bias: Tensor | None) -> Tensor:
@@ -64,11 +67,11 @@ class Static:
         # The operator takes these in the dtype of the inputs, so the scales undo the rounded one.
         inverse = torch.full([inputs], 1 / scale, dtype=dtype)
         scales = matrix.scales[:, 0] / float(inverse[0])
-        integer_bias = -offset * weight.sum(0)
+        integer_bias = -offset * weight.sum(0, dtype=torch.int32).cpu().long()
         self.has_bias = matrix.bias is not None
         if matrix.bias is not None:
             integer_bias += (matrix.bias / scales).nan_to_num().round().long()
-        self.weight, self.bias = _on_device(weight), integer_bias.int().to("npu")
+        self.weight, self.bias = _for_the_cubes(weight), integer_bias.int().to("npu")
         self.rounding = inverse.to("npu"), torch.full_like(inverse, offset).to("npu")
         self.scales = (_as_bits(scales) if dtype == torch.float16 else scales).to("npu")
 
@@ -90,8 +93,8 @@ class Stack:
             formats.add(matrix.format)
             each.append(matrix.scales[:, 0])
             if matrix.format == INT4:
-                sums.append(weight.sum(0))
-                weight = weight[:, ::2] & 15 | weight[:, 1::2] << 4
+                sums.append(weight.sum(0, dtype=torch.int32))
+                weight = (weight[:, ::2] & 15) + 16 * weight[:, 1::2]
             weights.append(weight)
         if len(formats) > 1:
             limits.refuse("experts of one layer in different formats", "Quantize them alike")
@@ -101,11 +104,12 @@ class Stack:
             if self.outputs % 8:
                 limits.refuse("4-bit outputs that do not come in eights", "Use fewer ranks")
             blocked = inputs % 16 == self.outputs % 64 == 0
-            self.weights = _on_device(stacked, blocked=blocked).view(torch.int32)
+            self.weights = _for_the_cubes(stacked, blocked=blocked).view(torch.int32)
             # The operator splits an input into two 4-bit halves, which leaves it 8 too low.
-            extras = {"scale": _as_bits(scales[:, None]), "bias": 8 * torch.stack(sums) * scales}
+            bias = 8 * torch.stack(sums).cpu() * scales
+            extras = {"scale": _as_bits(scales[:, None]), "bias": bias}
         else:
-            self.weights = _on_device(stacked)
+            self.weights = _for_the_cubes(stacked)
             extras = {"scale": scales.bfloat16() if dtype == torch.bfloat16 else scales}
         self.extras: dict[str, Any] = {name: [it.to("npu")] for name, it in extras.items()}
 

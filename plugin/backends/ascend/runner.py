@@ -1,19 +1,37 @@
-"""Keeps the host's sequence lengths exact when scheduling runs ahead of verification.
+"""The runners: one that profiles a verification, and one that also keeps lengths exact."""
 
-Attention takes its lengths from the host. An async scheduler plans a step before it knows how many
-of the last step's drafts were rejected, so the lengths that it sends are only upper bounds. This
-runner counts for itself. The wait for the counts ends when verification does, so the drafter's
-passes still run on the device while the host prepares the next step.
-"""
-
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np
+from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from ...spec_decode.worker.runner import ModelRunner
+
+
+class AscendRunner(ModelRunner):
+    def _dummy_sampler_run(self, hidden_states: Tensor) -> None:
+        """vLLM profiles one row of logits for each request, and a verification has K + 1."""
+        super()._dummy_sampler_run(hidden_states)
+        width = self.decode_query_len
+        count = min(len(hidden_states), self.max_num_tokens // width)
+        if self.rejection_sampler is None or not count:
+            return
+        batch = InputBatch.make_dummy(count, count * width, self.input_buffers)
+        rows = torch.arange(count * width, device=self.device)
+        batch = dataclasses.replace(
+            batch,
+            logits_indices=rows,
+            cu_num_logits=batch.query_start_loc,
+            cu_num_logits_np=batch.query_start_loc_np,
+            expanded_idx_mapping=batch.idx_mapping[rows // width],
+            expanded_local_pos=(rows % width).int(),
+        )
+        logits = self.model.compute_logits(hidden_states[rows // width])
+        self.rejection_sampler(logits, batch, self.speculator.draft_logits)
 
 
 class Rejections(NamedTuple):
@@ -24,7 +42,15 @@ class Rejections(NamedTuple):
     copied: torch.Event
 
 
-class ExactLengthsRunner(ModelRunner):
+class ExactLengthsRunner(AscendRunner):
+    """For scheduling that runs ahead of verification.
+
+    Attention takes its lengths from the host. An async scheduler plans a step before it knows how
+    many of the last step's drafts were rejected, so the lengths that it sends are only upper
+    bounds. This runner counts for itself. The wait for the counts ends when verification does, so
+    the drafter's passes still run on the device while the host prepares the next step.
+    """
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # By request index: the tokens in its KV cache, before `rejections` are taken off.

@@ -15,6 +15,8 @@ class Group(NamedTuple):
     """The requests that one form of the delta rule serves."""
 
     is_chunked: bool
+    # The most tokens that one of them has.
+    longest: int
     requests: Tensor
     lengths: Tensor
     rows: Tensor
@@ -69,7 +71,9 @@ class Layout(NamedTuple):
             places = np.arange(len(keepers))
             columns = places - firsts.repeat(saved[own])
             parts = sent(own, rows[own], own_rows, firsts, places, keepers, columns)
-            groups.append(Group(is_chunked, parts[0], parts[1].int(), *parts[2:]))
+            groups.append(
+                Group(is_chunked, int(rows[own].max()), parts[0], parts[1].int(), *parts[2:])
+            )
         shifted_by = np.where(tokens < reach, readers, len(rows))
         arrays = sent(requests, reads, shifted_by)
         return cls(arrays[0], arrays[1], arrays[2], groups)
@@ -80,6 +84,16 @@ class Plan(NamedTuple):
     # As in `StateBatch`, but int64.
     blocks: Tensor
     resumes: Tensor
+
+    @classmethod
+    def largest(cls, num_tokens: int, num_reqs: int, taps: int, width: int, device: Any) -> "Plan":
+        """All requests but one verify the most drafts, and that is a prompt. None has a state."""
+        verified = width - taps + 2
+        count = min(num_reqs - 1, (num_tokens - 1) // verified)
+        rows = np.array([verified] * count + [num_tokens - count * verified])
+        layout = Layout.of(rows, np.append(rows[:-1], 1), taps, width, device)
+        blocks = torch.zeros(len(rows), verified, dtype=torch.int64, device=device)
+        return cls(layout, blocks, blocks[:, 0] - 1)
 
 
 class PlanBuilder(StateBuilder):

@@ -1,7 +1,7 @@
-"""Latent attention (MLA) in its absorbed form alone, for prompts as well as for decoding.
+"""Latent attention (MLA) in its absorbed form, which serves prompts as well as decoding.
 
-Queries are projected into the latent space and attend to the cache as one shared head. vLLM
-would expand a prompt's keys instead, which takes less arithmetic but a second kernel and gathers.
+Queries are projected into the latent space and attend to the cache as one shared head. Expanding a
+prompt's keys takes less arithmetic, but a second kernel: Ascend's `latent_layer` does that.
 """
 
 from typing import Any

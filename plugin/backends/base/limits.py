@@ -63,6 +63,10 @@ class Limits:
     host_methods: ClassVar[tuple[str, ...]] = ("draft_model", "ngram", "ngram_gpu")
     # The kinds of quantization that run on it, as `Quantization.names` gives them.
     schemes: ClassVar[tuple[str, ...]] = ()
+    # Ends the fix for what only a cluster needs, where another platform has that.
+    for_clusters: ClassVar[str] = ""
+    # The keys of --additional-config that it follows.
+    additional_settings: ClassVar[tuple[str, ...]] = ()
     # By method of the engine: what it does, and the fix. See `patch.refused_calls`.
     refused_calls: ClassVar[dict[str, tuple[str, str]]] = {
         "sleep": ("sleeping at level 1 or 2", f"Use level 0 to pause it, or {TO_FREE_MEMORY}"),
@@ -113,6 +117,9 @@ class Limits:
         for name in ("mamba_cache_dtype", "mamba_ssm_cache_dtype"):
             is_changed = getattr(args, name) not in ("auto", getattr(config.cache_config, name))
             yield is_changed, f"--{name.replace('_', '-')}", "Drop the flag"
+        for name in args.additional_config or ():
+            what = f"{name} in --additional-config"
+            yield name not in self.additional_settings, what, f"Remove it{self.for_clusters}"
         # -O2 is the default, and the lower levels only turn things off.
         yield args.optimization_level > 2, "-O3", "Drop the flag"
         for name in ("moe_backend", "linear_backend"):
@@ -121,7 +128,8 @@ class Limits:
     def of_engine(self, config: VllmConfig) -> Iterator[Limit]:
         yield from self.of_layout(config.parallel_config)
         yield config.lora_config, "LoRA", "Merge the adapter into the model, and drop --enable-lora"
-        yield config.kv_transfer_config, "KV connectors", "Drop --kv-transfer-config"
+        fix = f"Drop --kv-transfer-config{self.for_clusters}"
+        yield config.kv_transfer_config, "KV connectors", fix
         # vLLM turns this flag into a KV connector only after the platform has seen the config.
         yield from flags(config.cache_config, "kv_offloading_size", "use_replayssm")
         spec, dtype = (
@@ -148,14 +156,11 @@ class Limits:
         yield (
             parallel.all2all_backend != "allgather_reducescatter",
             f"the {parallel.all2all_backend} way to reach experts",
-            "Drop --all2all-backend",
+            f"Drop --all2all-backend{self.for_clusters}",
         )
+        yield parallel.enable_eplb, "--enable-eplb", f"Drop the flag{self.for_clusters}"
         yield from flags(
-            parallel,
-            "enable_eplb",
-            "enable_dbo",
-            "enable_elastic_ep",
-            "enable_batch_sharded_sampling",
+            parallel, "enable_dbo", "enable_elastic_ep", "enable_batch_sharded_sampling"
         )
 
     def of_model(self, model: ModelConfig) -> Iterator[Limit]:
@@ -169,8 +174,9 @@ class Limits:
         # vLLM builds these models on CUDA's kernels directly, so no layer of ours would see them.
         text = model.hf_text_config
         key_size = text.to_dict().get("head_dim")
+        is_sparse = getattr(text, "index_topk", None)
+        yield is_sparse, "sparse attention", ANOTHER_MODEL + self.for_clusters
         for in_use, what in (
-            (getattr(text, "index_topk", None), "sparse attention"),
             (text.model_type == "llama4_text", "experts with weighted inputs"),
             (
                 text.model_type.startswith("gemma4"),
@@ -259,8 +265,8 @@ class Limits:
             f"the attention backend {selected}",
             "Drop --attention-backend",
         )
+        yield layer.use_sparse, "sparse attention", ANOTHER_MODEL + self.for_clusters
         for in_use, what in (
-            (layer.use_sparse, "sparse attention"),
             (layer.use_mla and layer.has_sliding_window, "latent attention in a window"),
             (layer.attn_type != "decoder" or layer.use_mm_prefix, "attention that is not causal"),
             (layer.use_mla and layer.use_non_causal, "latent attention that is not causal"),

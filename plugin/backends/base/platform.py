@@ -12,7 +12,7 @@ from .. import engine
 from .limits import Limits, is_text_only, models_of
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 # vLLM imports torch's extension builder, which warns when it finds nvcc but no GPU. That import
@@ -36,8 +36,9 @@ class BasePlatform(Platform):
     communicator: ClassVar[str]
     # A module. See `quantization.products`.
     products: ClassVar[str]
-    # What Gated DeltaNet's states are kept in.
-    state_dtype: ClassVar[str]
+    # What Gated DeltaNet's states may be kept in. The first stands in for any other.
+    state_dtypes: ClassVar[tuple[str, ...]] = ("float32",)
+    router: ClassVar[str] = "vllm.model_executor.layers.fused_moe.router.cpu_router.CPURouter"
     # The name of a `CUDAGraphMode`, used unless the user has turned graphs off.
     graph_mode: ClassVar[str] = "NONE"
 
@@ -60,12 +61,21 @@ class BasePlatform(Platform):
             if model.runner == "draft" or is_text_only(model):
                 as_text_only(model)
             if model.hf_text_config.model_type in DELTA_NETS:
-                model.hf_text_config.mamba_ssm_dtype = cache.mamba_ssm_cache_dtype = cls.state_dtype
+                dtype = cls._state_dtype(model, cache.mamba_ssm_cache_dtype)
+                model.hf_text_config.mamba_ssm_dtype = cache.mamba_ssm_cache_dtype = dtype
         cls.limits.check(vllm_config)
         if vllm_config.speculative_config is not None:
             engine.install_scheduler(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = cls.worker
+
+    @classmethod
+    def _state_dtype(cls, model: ModelConfig, asked: str) -> str:
+        """The user's, or else the checkpoint's, or else the model's own."""
+        if asked == "auto":
+            stated = getattr(model.hf_text_config, "mamba_ssm_dtype", None)
+            asked = str(stated or model.dtype).removeprefix("torch.")
+        return asked if asked in cls.state_dtypes else cls.state_dtypes[0]
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

@@ -66,6 +66,8 @@ class Recurrent:
     prefix: str
     kv_cache: tuple[Tensor, ...]
     convolution: Any
+    get_state_shape: Any
+    get_state_dtype: Any
 
     def convolve(self, x: Tensor, batch: Any, silu: bool) -> Tensor:
         """As `ops.causal_conv`, with the parameters of `convolution`."""
@@ -77,8 +79,8 @@ class Recurrent:
     def get_cache_checkpoint_alignment(self) -> None:
         """A pass leaves no state from the middle of a prompt, so vLLM ends a chunk there."""
 
-    def batch(self) -> Any:
-        """None in a dummy run, which has no states."""
+    def batch(self, x: Tensor) -> Any:
+        """For the tokens `x`. None in a dummy run, which has no states."""
         metadata = get_forward_context().attn_metadata
         return metadata and metadata.get(self.prefix)
 
@@ -91,7 +93,7 @@ class Convolution(Recurrent, ShortConv):
     def forward(self, hidden_states: Tensor, output: Tensor) -> None:
         before, after, x = self.in_proj(hidden_states)[0].chunk(3, dim=-1)
         x = before * x
-        if batch := self.batch():
+        if batch := self.batch(x):
             x = self.convolve(x, batch, silu=False)
         output[: len(x)] = self.out_proj(after * x)[0]
 
@@ -119,7 +121,7 @@ class DeltaNet(Recurrent, QwenGatedDeltaNetAttention):
         else:
             strength, step = self.split_ba(narrow)
         qkv, out = wide.tensor_split([self.conv_dim // self.tp_size], 1)
-        if batch := self.batch():
+        if batch := self.batch(qkv):
             qkv = self.convolve(qkv, batch, silu=True)
             out = self.mix(qkv, out, strength, step, batch)
         return self.out_proj(out)[0]

@@ -32,7 +32,6 @@ class CpuPlatform(BasePlatform):
     latent_attention = f"{__package__}.latent.CpuLatentBackend"
     products = f"{__package__}.products"
     communicator = f"{__package__}.communicator.CpuCommunicator"
-    state_dtype = "float32"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:

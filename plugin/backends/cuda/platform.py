@@ -33,14 +33,6 @@ def _in_use(config: VllmConfig) -> bool:
     return spec.in_use(config)
 
 
-def _keep_the_drafter_asleep(config: VllmConfig) -> None:
-    """Sleep level 2 discards weights for a reload, which brings back only the target's."""
-    target = config.model_config
-    kept = target.sleep_preserve_parameter_names
-    if target.enable_sleep_mode and not any(pattern.startswith("draft.") for pattern in kept):
-        target.sleep_preserve_parameter_names = [*kept, "draft.*"]
-
-
 class CudaPlatform(cuda.CudaPlatform):
     speculator_traits = engine.TRAITS
 
@@ -70,15 +62,7 @@ class CudaPlatform(cuda.CudaPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         if _in_use(vllm_config):
-            parallel = vllm_config.parallel_config
-            if parallel.worker_cls not in ("auto", WORKER):
-                raise ValueError(
-                    "The volley method has a worker of its own, so it cannot use "
-                    f"{parallel.worker_cls}. Use --worker-extension-cls instead of --worker-cls."
-                )
-            parallel.worker_cls = WORKER
-            engine.install_scheduler(vllm_config)
-            _keep_the_drafter_asleep(vllm_config)
+            engine.extend_host(vllm_config, WORKER, "auto")
         super().check_and_update_config(vllm_config)
 
     def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:

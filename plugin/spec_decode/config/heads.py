@@ -117,9 +117,10 @@ def adopt(spec: SpeculativeConfig, options: dict[str, Any]) -> None:
     keeps_rule = vllm_rule_setting(spec) or spec.draft_sample_method != "greedy"
     options = ({"acceptance": "rejection"} if keeps_rule else {}) | options
     is_parallel = spec.speculator_config.parallel_drafting
-    needs = kinds.VLLM_HEAD.needs._replace(
-        parallel=is_parallel, always_drafts_all=is_parallel or spec.use_multi_module_mtp()
-    )
+    is_eager = spec.enforce_eager or spec.target_model_config.enforce_eager
+    is_joined = traits.of_platform().has_own_heads and not is_eager
+    drafts_all = is_parallel or is_joined or spec.use_multi_module_mtp()
+    needs = kinds.VLLM_HEAD.needs._replace(parallel=is_parallel, always_drafts_all=drafts_all)
     draft_spec.make(spec, NAMES[spec.method], kinds.VLLM_HEAD._replace(needs=needs), options)
 
     # The speculators library trains only a head's windowed layers to be causal. vLLM makes them

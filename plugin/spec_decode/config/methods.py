@@ -23,6 +23,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpec
 from vllm.v1.worker.gpu.spec_decode.suffix.config import SuffixSpeculatorConfig
 
 from ...checkpoints import check_path
+from .. import traits
 from ..values import Needs
 from . import formats, heads, kinds, ranks, vocabulary
 from . import spec as draft_spec
@@ -168,8 +169,11 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
 
     @property
     def parallel_drafting(self) -> bool:
-        """Triton's attention sizes its path for short queries by this."""
-        return self.found.needs.parallel
+        """Triton's attention sizes its path for short queries by this.
+
+        vllm-ascend's would wait for the device's lengths, though the host's are exact.
+        """
+        return self.found.needs.parallel and not traits.of_platform().needs_host_lengths
 
     @property
     def prefer_dense_token_history(self) -> bool:

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
@@ -30,13 +30,19 @@ from .planning.planner import Planner
 # vLLM names the layers of a language model that drafts with this prefix.
 DRAFT_LAYERS = "draft_model"
 
+# vllm-ascend binds this name to one of its own schedulers, which the others do not extend.
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler as Base
+else:
+    Base = object
+
 
 def build(vllm_config: VllmConfig, **arguments: Any) -> "Scheduler":
     """vLLM calls this in place of a class. It extends the one that would otherwise schedule."""
     settings = copy.copy(vllm_config.scheduler_config)
     settings.scheduler_cls = vllm_config.speculative_config.volley_base_scheduler
     base = settings.get_scheduler_cls()
-    if not issubclass(base, scheduler.Scheduler):
+    if scheduler.__name__ not in (it.__module__ for it in base.__mro__):
         raise ValueError(
             f"Volley extends vLLM's Scheduler, and {base.__name__} is not a subclass of it. Drop "
             "--scheduler-cls or --speculative-config."
@@ -44,7 +50,7 @@ def build(vllm_config: VllmConfig, **arguments: Any) -> "Scheduler":
     return type(base.__name__, (Scheduler, base), {})(vllm_config=vllm_config, **arguments)
 
 
-class Scheduler(scheduler.Scheduler):
+class Scheduler(Base):
     dynamic_sd_lookup: list[int] | None
     num_spec_tokens: int
 

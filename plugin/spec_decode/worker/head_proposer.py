@@ -27,7 +27,11 @@ from .sampling import DraftSampler
 
 def build(config: VllmConfig, device: torch.device, req_states: RequestState) -> Proposer:
     base = resolve_obj_by_qualname(config.speculative_config.speculator_config.speculator_class)
-    return type(base.__name__, (HeadProposer, base), {})(config, device, req_states)
+    return extend(base)(config, device, req_states)
+
+
+def extend(speculator: type) -> type["HeadProposer"]:
+    return type(speculator.__name__, (HeadProposer, speculator), {})
 
 
 class CandidateWalk:
@@ -81,6 +85,9 @@ class HeadProposer(Proposer, DraftModelSpeculator):
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
+        # An MTP head was rotated with its target. A platform's own speculators see to theirs.
+        if self.method != "mtp" and not self.parts.traits.has_own_heads:
+            self._follow_rotation(self.model, target_model)
         # A prompt may hold ids that only the target's padding has. A split table ignores them.
         table = getattr(getattr(self.model, "model", None), "embed_tokens", None)
         if table is not None and table.tp_size == 1:
@@ -99,7 +106,8 @@ class HeadProposer(Proposer, DraftModelSpeculator):
             getattr(self, "decode_cudagraph_manager", None),
             spec.k_values(self.vllm_config),
         )
-        if not (graphs and self.supports_decode_metadata_update and len(k_values) > 1):
+        is_split = len(k_values) > 1 and not self.parts.traits.has_own_heads
+        if not (graphs and self.supports_decode_metadata_update and is_split):
             return
         most = min(self.max_num_reqs, graph_sizes.MOST_REQUESTS)
         self.decode_cudagraph_manager = graphs = SpeculatorCudaGraphManager(
@@ -143,7 +151,7 @@ class HeadProposer(Proposer, DraftModelSpeculator):
         **kwargs: Any,
     ) -> Any:
         """vLLM adds `step` to the lengths that it is given."""
-        if self.parts.traits.needs_host_lengths:
+        if self.parts.traits.needs_host_lengths and not self.parts.traits.has_own_heads:
             if self.host_lengths is None:  # The step's one wait for the device.
                 self.host_lengths = self.input_buffers.seq_lens[:num_reqs].cpu() - step
             seq_lens_cpu_upper_bound = self.host_lengths

@@ -28,6 +28,7 @@ from .drafters.sequential import Sequential
 from .drafters.stateless import Stateless
 from .drafters.trimmed import Trimmed
 from .passes.model import DraftModel
+from .rotation import Rotation
 from .sampling import DraftSampler
 from .step import DraftContext
 
@@ -43,11 +44,12 @@ MODEL_DRAFTERS: dict[str, type[Drafter]] = {
 
 
 class Proposer(BaseSpeculator):
-    """The one way from vLLM's call to any drafter. A subclass sets the two attributes below."""
+    """The one way from vLLM's call to any drafter. A subclass sets the first two attributes."""
 
     drafter: Drafter
     # [requests, the ceiling of K]
     draft_tokens: Tensor
+    rotation: Rotation | None = None
 
     def __init__(
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
@@ -113,6 +115,8 @@ class Proposer(BaseSpeculator):
         if plan.skips or self._only_lends_experts(context):
             self.drafts = Drafts(tokens, plan.lengths, DraftCost())
             return all_tokens
+        if self.rotation:
+            context = self.rotation.turn_back(context)
         self._begin_sampling(context)
         if context.lacks_kv_cache:
             self.drafter.profile(context, plan)
@@ -122,6 +126,11 @@ class Proposer(BaseSpeculator):
         if plan.num_drafts:
             self._agree(all_tokens, input_batch.idx_mapping)
         return all_tokens
+
+    def _follow_rotation(self, head: nn.Module, target: nn.Module) -> None:
+        self.rotation = Rotation.of(self.parts.config.model_config, self.parts.device)
+        if self.rotation:
+            self.rotation.give_own_layers(head, target)
 
     def _only_lends_experts(self, context: DraftContext) -> bool:
         """Whether this rank is idle, and runs the target only for the other ranks' sake."""
@@ -185,6 +194,8 @@ class ModelProposer(OwnProposer, DraftModel):
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
         found = self.parts.spec
+        if found.needs.target_features:
+            self._follow_rotation(self.model, target_model)
         drafter = Trimmed if found.trims else MODEL_DRAFTERS[found.drafter]
         self.drafter = drafter(self.parts._replace(model=self, sampler=self.sampler))
 

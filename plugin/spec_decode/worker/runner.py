@@ -62,4 +62,6 @@ class ModelRunner(GPUModelRunner):
             (batch.input_ids, rows),
             (self.req_states.draft_tokens, batch.idx_mapping_np[requests]),
         ):
-            drafts.index_fill_(0, async_tensor_h2d(indices, self.device, torch.int64), -1)
+            # On an NPU, `index_fill_` would read each index on the host.
+            blanks = drafts.new_full((len(indices), *drafts.shape[1:]), -1)
+            drafts.index_copy_(0, async_tensor_h2d(indices, self.device, torch.int64), blanks)

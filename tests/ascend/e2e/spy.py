@@ -52,6 +52,12 @@ class NpuSpy(DraftSpy):
 
         return len(torch_npu.graphs.streams), graph_budget.planned(self.vllm_config)
 
+    def step_memory(self):
+        """The most bytes that a step has taken since the last call, and that profiling found."""
+        taken = torch_npu.npu.max_memory_allocated() - torch_npu.npu.memory_allocated()
+        torch_npu.npu.reset_peak_memory_stats()
+        return taken, self.step_bytes
+
     def kernel_problems(self):
         from vllm_volley.ops import ascend
 

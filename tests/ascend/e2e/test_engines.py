@@ -9,7 +9,16 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.ascend.e2e import variants
 from tests.ascend.e2e.conftest import SIMULATED_NPU, simulated_npu_only
 from tests.e2e import counting, drafting, scripted, trained_heads
-from tests.e2e.engines import acceptance, engine, generate, greedy, tiny_prompts, tokens_of, volley
+from tests.e2e.engines import (
+    acceptance,
+    engine,
+    generate,
+    generate_together,
+    greedy,
+    tiny_prompts,
+    tokens_of,
+    volley,
+)
 from tests.e2e.multicard.cluster import cluster
 from tests.e2e.test_doctor import volley as volley_command
 from tests.models import DEEPSEEK, add_tokenizer, make_speaking, make_tiny
@@ -181,8 +190,22 @@ def test_experts_and_latent_attention_on_two_devices_give_the_cpus_answers(
     assert result.returncode == 0, result.stdout
     assert "HCCL on 2 devices, eagerly and in a graph; matches" in result.stdout
     if SIMULATED_NPU:
-        assert len({name for name, *_ in used}) == 10
+        assert len({name for name, *_ in used}) == 12
         assert not used - tried
+
+
+def test_a_prompt_attends_to_expanded_keys_beside_requests_that_decode(check, tmp_path):
+    # In bfloat16 a router's near tie may swap an expert, so each row takes them all.
+    model = make_tiny(
+        tmp_path, **EXPERTS | {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
+    )
+    settings = {"dtype": "bfloat16", "max_num_batched_tokens": 200}
+    # The second ends in the next step, where the first decodes, and the others begin.
+    prompts = tiny_prompts([160, 230, 20, 3], seed=1)
+    with variants.recorded() as used, npu_engine(model, **settings) as llm:
+        found = tokens_of(generate_together(llm, prompts, greedy(COUNT)))
+    check(model, prompts, found, in_bfloat16=True)
+    assert not SIMULATED_NPU or any("fused_infer" in it[0] and it[1] == 128 for it in used)
 
 
 @pytest.mark.parametrize("rule", ["rejection", "typical"])

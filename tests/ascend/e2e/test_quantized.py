@@ -8,8 +8,8 @@ from vllm import EngineArgs
 from tests import quantized
 from tests.ascend.e2e.conftest import in_a_child
 from tests.ascend.e2e.test_engines import npu_engine
-from tests.e2e import oracle
-from tests.e2e.engines import acceptance, generate, greedy, tiny_prompts, volley
+from tests.e2e import counting, oracle
+from tests.e2e.engines import acceptance, generate, greedy, tiny_prompts, tokens_of, volley
 from tests.models import make_tiny
 
 pytestmark = pytest.mark.timeout(300)
@@ -30,6 +30,8 @@ CASES = {
     "compressed-tensors": ("EXPERTS", "W8A8", {"dtype": "bfloat16"}),
     "compressed-tensors, static": ("DENSE", "W8A8, static", {}),
 }
+BASES = "unrotated", "rotated"
+OTHER_HEADS = "eagle", "dspark", "p_eagle", "pard2", "mlp"
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,8 @@ def checkpoints(tmp_path_factory):
             quantized.quantize(sources[shape], folder, kinds)
         else:
             jobs.append((sources[shape], folder, kinds, "shifted" in name))
+    speaker = counting.sequential(root / "speaker", counting.with_synonyms(counting.speaker()))
+    jobs += [(speaker, root / it, {"": "W8A8_DYNAMIC"}, False, it == "rotated") for it in BASES]
     quantized.modelslim(*jobs)
     return root
 
@@ -62,13 +66,31 @@ def test_a_scheme_agrees_with_its_dequantized_weights_and_drafts_for_itself(name
     assert errors.quantile(0.95) < (0.1 if "static" in name else 0.03)
 
 
+@pytest.mark.parametrize(
+    "kind", ["eagle3", "dflash", *(pytest.param(it, marks=pytest.mark.long) for it in OTHER_HEADS)]
+)
+def test_a_head_is_accepted_as_often_on_a_rotated_checkpoint(kind, checkpoints, tmp_path):
+    _, spec = counting.make(kind, tmp_path)
+    spec |= {"num_speculative_tokens": 3}
+    spec["speculator_options"] = {"adaptive": False, "copy_repeats": False}
+    prompts, answers = (it[:6] for it in counting.prompts_and_answers())
+    rates = []
+    for basis in BASES:
+        model = str(checkpoints / basis / "quantized")
+        with npu_engine(model, speculative_config=spec, enforce_eager=True) as llm:
+            assert tokens_of(generate(llm, prompts, greedy(12))) == [it[:12] for it in answers]
+            rates.append(acceptance(llm))
+    assert rates[0] > 0.7
+    assert rates[1] == pytest.approx(rates[0], rel=0.05)
+
+
 def test_the_doctor_tries_each_product_that_a_checkpoint_needs(checkpoints):
-    from vllm_volley.cli import checks
+    from vllm_volley.cli import ascend_checks
 
     def products(name):
         target = str(checkpoints / str(list(CASES).index(name)) / "quantized")
         sizes = {"tensor_parallel_size": 1, "data_parallel_size": 1, "max_model_len": None}
-        _, variants = checks._ascend_variants(
+        _, variants = ascend_checks.variants_of(
             Namespace(target=target, draft=None, engine_flags=[], **sizes)
         )
         found = [(it.check.__name__, dict(it.arguments)) for it in variants]

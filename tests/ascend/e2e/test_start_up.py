@@ -11,16 +11,17 @@ import torch
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import EngineArgs
-from vllm.config import set_current_vllm_config
+from vllm.config import KVTransferConfig, set_current_vllm_config
 
 from tests.ascend.e2e.conftest import simulated_npu_only
 from tests.e2e.engines import volley
 from tests.families import DELTA_NET, EXPERTS
 from tests.models import DEEPSEEK, TINY
-from vllm_volley.backends.ascend import graph_budget
+from vllm_volley.backends.ascend import cores, graph_budget
 from vllm_volley.backends.ascend.limits import limits
 
 NEXT = {"model_type": "qwen3_next"} | DELTA_NET | EXPERTS
+MOONCAKE = KVTransferConfig(kv_connector="MooncakeConnector", kv_role="kv_both")
 
 
 def save_config(folder, model_type="llama", **config):
@@ -45,7 +46,10 @@ def configure(folder, model=(), **arguments):
     [
         ({"dtype": "float32"}, "Set --dtype to bfloat16 or float16"),
         ({"speculative_config": volley(None, 16)}, "num_speculative_tokens to 15 or less"),
-        ({"model": {"max_position_embeddings": 2**18 + 1}}, "--max-model-len to 262144 or less"),
+        ({"profiler_config": {"profiler": "cuda"}}, 'Set "profiler" to "torch"'),
+        ({"model": DEEPSEEK | {"index_topk": 8}}, "sparse attention.*run Volley on vllm-ascend"),
+        ({"all2all_backend": "deepep_low_latency"}, "reach experts.*run Volley on vllm-ascend"),
+        ({"kv_transfer_config": MOONCAKE}, "KV connectors.*run Volley on vllm-ascend"),
         ({"max_num_seqs": 4097, "max_num_batched_tokens": 8192}, "Lower --max-num-seqs"),
         ({"model": NEXT, "speculative_config": volley(None, 8)}, "DeltaNet. Set .* to 7 or less"),
         ({"model": NEXT | {"linear_key_head_dim": 256}}, "DeltaNet heads of 256"),
@@ -165,6 +169,69 @@ def test_the_allocator_and_hccl_get_defaults_unless_the_user_chose(tmp_path):
         os.environ["PYTORCH_NPU_ALLOC_CONF"] = "expandable_segments:True"
         with pytest.raises(ValueError, match="Unset one of them"):
             configure(tmp_path)
+
+
+def test_a_million_tokens_of_context_are_taken(tmp_path):
+    config = configure(tmp_path, {"max_position_embeddings": 2**20})
+    assert config.model_config.max_model_len == 2**20
+
+
+def test_each_additional_setting_that_is_not_followed_is_named(tmp_path):
+    with mock.patch("vllm_volley.backends.base.limits.logger") as logger:
+        configure(tmp_path, additional_config={"enable_cpu_binding": False, "eplb_config": {}})
+    ((_, _, what, fix),) = (it.args for it in logger.warning.call_args_list)
+    assert what == "eplb_config in --additional-config"
+    assert "vllm-ascend" in fix
+
+
+def test_a_buffer_for_expert_dispatch_is_not_given_to_every_group(tmp_path, monkeypatch):
+    for asked, used in ("1024", "200"), ("64", "64"):
+        monkeypatch.setenv("HCCL_BUFFSIZE", asked)
+        configure(tmp_path)
+        assert os.environ["HCCL_BUFFSIZE"] == used
+
+
+@pytest.mark.parametrize(
+    ("stated", "arguments", "expected"),
+    [
+        ("float32", {}, "float32"),
+        ("float32", {"mamba_ssm_cache_dtype": "bfloat16"}, "bfloat16"),
+        (None, {}, "bfloat16"),
+        (None, {"dtype": "float16"}, "float32"),
+    ],
+)
+def test_states_keep_the_checkpoints_precision(stated, arguments, expected, tmp_path):
+    config = configure(tmp_path, NEXT | {"mamba_ssm_dtype": stated}, **arguments)
+    assert config.cache_config.mamba_ssm_cache_dtype == expected
+
+
+TOPOLOGY = """      NPU0  NPU1  NPU2  CPU Affinity
+NPU0  X     HCCS  HCCS  8-15
+NPU1  HCCS  X     HCCS  8-15
+NPU2  HCCS  HCCS  X     0-3,16-17
+"""
+
+
+@pytest.mark.parametrize(
+    ("topology", "allowed", "expected"),
+    [
+        (TOPOLOGY, range(18), [[8, 9, 10, 11], [12, 13, 14, 15], [0, 1, 2, 3, 16, 17]]),
+        (TOPOLOGY, range(12), [None, None, [0, 1, 2, 3]]),
+        ("", range(10), [[0, 1, 2], [3, 4, 5], [6, 7, 8]]),
+    ],
+)
+def test_each_worker_gets_cores_of_its_own_near_its_device(topology, allowed, expected):
+    def bound(device):
+        with (
+            mock.patch.object(cores.subprocess, "check_output", return_value=topology),
+            mock.patch.object(cores, "glob", return_value=range(3)),
+            mock.patch("os.sched_getaffinity", return_value=set(allowed)),
+            mock.patch("os.sched_setaffinity") as set_affinity,
+        ):
+            cores.bind(device)
+        return set_affinity.call_args and set_affinity.call_args.args[1]
+
+    assert list(map(bound, range(3))) == expected
 
 
 def test_only_atlas_a2_and_a3_are_taken():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.gpu.block_table import BlockTables
-from vllm.v1.worker.gpu.sample import gumbel, logit_bias, penalties, prompt_logprob
+from vllm.v1.worker.gpu.sample import logit_bias, penalties, prompt_logprob
 
 from tests.ut import host_kernel_cases
 from tests.ut.host_kernel_cases.common import CPU, int32, ints
@@ -69,21 +69,19 @@ def biases_with_spare_lanes():
     return [logits]
 
 
-# The backend keeps recurrent states, and filters by top-k and top-p, without Triton.
+# The backend keeps recurrent states, and filters by top-k and top-p, without Triton. It refuses
+# --use-fp64-gumbel.
 CASES = {
     name: case
     for name, case in host_kernel_cases.CASES.items()
-    if case.__module__ != host_kernel_cases.recurrent.__name__ and name != "top_k_and_top_p"
+    if case.__module__ != host_kernel_cases.recurrent.__name__
+    and name not in ("top_k_and_top_p", "sampling_in_float64")
 } | {case.__name__: case for case in (long_requests, biases_with_spare_lanes)}
 
 
 def run(name, seed):
-    def in_float32(*args, use_fp64=False, sample=gumbel.gumbel_sample, **kwargs):
-        return sample(*args, **kwargs)  # The backend refuses --use-fp64-gumbel.
-
     home = sys.modules[CASES[name].__module__]
     with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(gumbel, "gumbel_sample", in_float32))
         for module in (host_kernel_cases.common, home):
             patches.enter_context(mock.patch.object(module, "VOCAB", VOCAB))
         torch.manual_seed(seed)

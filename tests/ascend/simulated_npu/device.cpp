@@ -132,6 +132,8 @@ Tensor transfer(const Tensor& from, const Tensor& to, bool non_blocking) {
 bool needs_a_wait(const std::string& name, at::ArrayRef<c10::IValue> arguments) {
   for (const char* known : {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount"})
     if (name == "aten::" + std::string(known)) return true;
+  // op-plugin's IndexFillKernelNpuOpApi.cpp reads each index on the host.
+  if (name == "aten::index_fill_" || name == "aten::index_fill") return true;
   if (name.find("index") == std::string::npos || !arguments[1].isList()) return false;
   for (const c10::IValue& index : arguments[1].toListRef())
     if (index.isTensor() && index.toTensor().defined() &&

@@ -1,9 +1,8 @@
-"""Verification, and vLLM's own drafters."""
+"""vLLM's own drafters."""
 
 from types import SimpleNamespace
 
 import torch
-from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 from vllm.v1.worker.gpu.spec_decode.dflash import speculator as dflash
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp import speculator as mtp
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
@@ -11,38 +10,6 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eagle
 
 from tests.ut.host_kernel_cases.common import CPU, VOCAB, case, int32, ints, step
-
-
-@case
-def verification():
-    s = step()
-    gathered = rejection_sampler.gather_draft_sampled(
-        ints(VOCAB, 16), s.positions, s.logits_indices, s.row_states, s.depths, s.prefill_lens
-    )
-    flat, sampled = torch.zeros(10, dtype=torch.int64), ints(VOCAB, 4, 4, dtype=torch.int64)
-    rejection_sampler._flatten_sampled_kernel[(4,)](
-        flat, sampled, 4, int32([3, 1, 1, 0]), s.cu_num_logits, num_warps=1
-    )
-    return [*gathered, flat]
-
-
-@case
-def rejecting():
-    s = step()
-    s.logits[:, ::3] = -torch.inf
-    temperatures, seeds = torch.tensor([1, 1, 1, 1, 0.7, 0]), torch.randint(-(2**62), 2**62, (6,))
-    guesses = torch.zeros(6, 4, VOCAB)
-    guesses[s.row_states, s.depths] = s.logits + torch.randn(10, VOCAB)
-    inputs = guesses[s.row_states, s.depths].argmax(dim=1).roll(1).int()
-    inputs[3] = -1
-    outputs = []
-    for kept in (None, SimpleNamespace(values=guesses, row_mapping=None)):
-        rows = s.positions[s.logits_indices], s.states, s.row_states, s.depths
-        sampled, counts = rejection_sampler.rejection_sample(
-            s.logits, kept, inputs, s.cu_num_logits, *rows, temperatures, seeds, 3
-        )
-        outputs += [counts, torch.where(torch.arange(4) < counts[:, None], sampled, -1)]
-    return outputs
 
 
 @case

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from .... import ops
@@ -17,6 +18,7 @@ from ....ops.weight_formats import INT4, INT8, Quantized, StaticInput
 from .. import attention, graphs, latent, layers, products, sampling
 from ..experts import AscendExperts
 from ..limits import BLOCK_SIZE, LATENT_SIZES
+from ..router import AscendRouter
 
 # The tokens of two requests in each kind of step. CANN picks its kernel by them.
 STEPS = {"prefill": (1, 150), "decode": (1, 1), "verify": (6, 6)}
@@ -24,7 +26,7 @@ STEPS = {"prefill": (1, 150), "decode": (1, 1), "verify": (6, 6)}
 LENGTHS = attention.MASK_SIZE + 50, BLOCK_SIZE + 30
 
 
-def _attend(
+def plain_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, causal: bool, sinks: Any
 ) -> Tensor:
     """One request's attention. The queries are those of its last tokens."""
@@ -64,7 +66,7 @@ def paged_attention(
     requests = query.split(rows), key.split(lengths), cached[0 if is_latent else 1].split(lengths)
     sinks = (16 + noise(heads)).float() if with_sinks else None  # As strong as those keys.
     expected = torch.cat(
-        [_attend(*it, scale, window, causal, sinks) for it in zip(*requests, strict=True)]
+        [plain_attention(*it, scale, window, causal, sinks) for it in zip(*requests, strict=True)]
     )
 
     width = lengths[0] // BLOCK_SIZE + 1
@@ -166,6 +168,23 @@ def experts(
         inner = clipped_swiglu(both[None])[0] if like_gpt_oss else F.silu(both[:size]) * both[size:]
         expected[row] += weights[row, choice] * (down[expert].float() @ inner + biases[1][expert])
     expect(actual, expected)
+
+
+def router(device: torch.device, dtype: torch.dtype, has_bias: bool, **settings: Any) -> None:
+    """The logits are evenly spaced, so that no rounding could choose another expert."""
+    count, seeded = settings["global_num_experts"], torch.Generator().manual_seed(0)
+    ranks = torch.stack([torch.randperm(count, generator=seeded) for _ in range(5)])
+    logits = ((ranks - count // 2) / 32).to(dtype if count <= 256 else torch.float32)
+    bias = torch.rand(count, generator=seeded) / 4
+
+    def weights(kind: type, place: Any) -> Tensor:
+        own = bias.to(place) if has_bias else None
+        routing = kind(use_grouped_topk=True, e_score_correction_bias=own, **settings)
+        scores, chosen = routing._compute_routing(None, logits.to(place), None)
+        return torch.zeros(5, count).scatter(1, chosen.cpu().long(), scores.cpu().float())
+
+    actual, expected = weights(AscendRouter, device), weights(CPURouter, "cpu")
+    expect(actual / expected.max(), expected / expected.max())
 
 
 def _quantized(bits: int, outputs: int, inputs: int) -> Quantized:

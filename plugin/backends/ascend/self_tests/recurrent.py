@@ -51,6 +51,7 @@ def delta_rule(
     heads: int,
     key_size: int,
     value_size: int,
+    state_dtype: torch.dtype,
 ) -> None:
     """Some heads forget almost at once, as in real models, though the docs want milder decays."""
     count, (batch, plan) = sum(ROWS), _step(device, 2, 1)
@@ -58,7 +59,7 @@ def delta_rule(
     gate, expected = (noise(2, count, heads * value_size) / 4).to(dtype)
     weights = torch.linspace(-4, 2.5, heads), noise(heads).float(), noise(value_size).to(dtype)
     inputs: list[Any] = [qkv, gate, *noise(2, count, heads).to(dtype), *weights]
-    states = noise(NUM_BLOCKS, heads, value_size, key_size) / 4
+    states = noise(NUM_BLOCKS, heads, value_size, key_size).to(state_dtype) / 4
     paged, states = _paged(states, device), states.mT.float()
     on_device: list[Any] = [*(it.to(device) for it in inputs), 1e-3, paged, plan]
     actual = recurrent.gated_delta_rule(*on_device)

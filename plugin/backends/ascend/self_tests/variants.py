@@ -12,10 +12,14 @@ from ...base.recurrent import DeltaNet, Recurrent
 from .. import layers
 from ..attention import AscendAttention
 from ..latent import AscendLatentAttention
-from . import operators, recurrent
+from ..latent_layer import AscendLatentLayer
+from ..router import AscendRouter
+from . import latent, operators, recurrent
 
 # Routing is tried on all experts, but made this narrow. Two experts then try the real width.
 NARROW = 32
+ROUTING = ["top_k", "global_num_experts", "num_expert_group", "topk_group", "renormalize"]
+ROUTING += ["scoring_func", "routed_scaling_factor"]
 
 
 class Variant(NamedTuple):
@@ -41,6 +45,12 @@ def _attention(dtype: torch.dtype, **sizes: int) -> Iterator[Variant]:
         yield _variant(operators.paged_attention, dtype=dtype, **sizes, step=step, in_graph=True)
 
 
+def _latent(dtype: torch.dtype, heads: int, expands_prompts: bool) -> Iterator[Variant]:
+    yield _variant(latent.prologue, dtype=dtype, heads=heads)
+    if expands_prompts:
+        yield _variant(latent.expanded_keys, heads=heads)
+
+
 def _experts(
     dtype: torch.dtype, count: int, per_token: int, hidden_size: int, size: int, **more: bool
 ) -> Iterator[Variant]:
@@ -54,6 +64,13 @@ def _experts(
         yield _variant(
             operators.experts, dtype=dtype, **dict(zip(names, values, strict=True)), **more
         )
+
+
+def _router(router: Any, dtype: torch.dtype) -> Iterator[Variant]:
+    if isinstance(router, AscendRouter) and router.is_fused:
+        settings = {name: getattr(router, name) for name in ROUTING}
+        has_bias = router.e_score_correction_bias is not None
+        yield _variant(operators.router, dtype=dtype, has_bias=has_bias, **settings)
 
 
 def _quantized(layer: Any, dtype: torch.dtype) -> Iterator[Variant]:
@@ -77,7 +94,8 @@ def _recurrent(layer: Recurrent, dtype: torch.dtype) -> Iterator[Variant]:
         heads = {"key_heads": layer.num_k_heads, "heads": layer.num_v_heads}
         sizes = {name: count // layer.tp_size for name, count in heads.items()}
         sizes |= {"key_size": layer.head_k_dim, "value_size": layer.head_v_dim}
-        yield _variant(recurrent.delta_rule, dtype=dtype, **sizes)
+        states = layer.get_state_dtype()[1]
+        yield _variant(recurrent.delta_rule, dtype=dtype, **sizes, state_dtype=states)
 
 
 def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[Variant]:
@@ -85,7 +103,9 @@ def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[
     layer: Any
     for layer in model.modules():
         impl: Any = getattr(layer, "impl", None)
-        if isinstance(impl, AscendLatentAttention):
+        if isinstance(layer, AscendLatentLayer) and layer.is_fused:
+            yield from _latent(dtype, layer.num_heads, layer.expands_prompts)
+        elif isinstance(impl, AscendLatentAttention):
             yield from _attention(dtype, heads=impl.num_heads)
         elif isinstance(impl, AscendAttention):
             sizes = {"kv_heads": impl.num_kv_heads, "head_size": impl.head_size}
@@ -109,6 +129,7 @@ def of_model(model: nn.Module, dtype: torch.dtype, vocab_size: int) -> Iterator[
             count, hidden_size, size = layer.routed_experts.w2_weight.shape
             more = {"like_gpt_oss": True} if layer.routed_experts.moe_config.has_bias else {}
             yield from _experts(dtype, count, layer.router.top_k, hidden_size, size, **more)
+            yield from _router(layer.router, dtype)
         yield from _quantized(layer, dtype)
         for part in layer.children():
             # An activation has no size of its own, but the projection after it has. In a model
@@ -128,10 +149,12 @@ def typical() -> Iterator[Variant]:
     yield from _attention(torch.float16, heads=4, kv_heads=4, head_size=64)
     yield from _attention(dtype, heads=4, kv_heads=1, head_size=256, window=512)
     yield from _attention(dtype, heads=20)
+    yield from _latent(dtype, 20, expands_prompts=True)
     yield from _attention(dtype, heads=8, kv_heads=1, head_size=64, window=128, with_sinks=True)
     yield _variant(recurrent.convolution, dtype=dtype, channels=1024, taps=4)
     heads = {"key_heads": 2, "heads": 4, "key_size": 128, "value_size": 128}
-    yield _variant(recurrent.delta_rule, dtype=dtype, **heads)
+    for states in (torch.float32, torch.bfloat16):
+        yield _variant(recurrent.delta_rule, dtype=dtype, **heads, state_dtype=states)
     yield _variant(operators.norm, dtype=dtype, size=4096)
     yield _variant(operators.activation, dtype=dtype, size=12288)
     for is_neox in (True, False):
@@ -140,6 +163,8 @@ def typical() -> Iterator[Variant]:
         )
     yield from _experts(dtype, 32, 8, 2048, 768)
     yield from _experts(dtype, 32, 4, 512, 256, like_gpt_oss=True)
+    yield from _router(AscendRouter(8, 128, True, 1, 1), dtype)  # Qwen3's, and then DeepSeek-V3's.
+    yield from _router(AscendRouter(8, 256, True, 8, 4, True, "sigmoid", 2.5, torch.ones(1)), dtype)
     sizes = {"dtype": dtype, "inputs": 2048, "outputs": 1536}
     for bits, is_static in (8, True), (8, False), (4, False):
         yield _variant(operators.quantized_linear, **sizes, bits=bits, is_static=is_static)

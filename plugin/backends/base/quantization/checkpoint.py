@@ -17,6 +17,9 @@ SIGNS = {"qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv
 # Calibration for what stays in 16 bits here, or is rounded more finely than it was calibrated.
 CALIBRATION = {"input_scale", "input_zero_point", "output_scale", "activation_scale", "kv_scale"}
 CALIBRATION |= {f"{it}_{part}" for it in "qkv" for part in ("scale", "zero_point")}
+CALIBRATION |= {"kv_cache_scale", "kv_cache_offset"}
+# ModelSlim keeps more of attention's in layers of these names.
+CALIBRATING_LAYERS = {"fa_q", "fa_k", "fa_v"}
 MISTRAL_NAMES = {"qscale_weight": "weight_scale", "qscale_act": "input_scale"}
 # A mapped file stays in memory as far as it has been read, so it is mapped afresh this often.
 MOST_MAPPED_BYTES = 1 << 28
@@ -55,7 +58,10 @@ class Checkpoint:
         layers: dict[str, dict[str, str]] = defaultdict(dict)
         for name in sorted(self.homes):
             layer, _, part = name.rpartition(".")
-            layers[layer][MISTRAL_NAMES.get(part, part)] = name
+            if (last := layer.rpartition(".")[2]) in CALIBRATING_LAYERS:
+                self.left_out.add(f"{last}.{part}")
+            else:
+                layers[layer][MISTRAL_NAMES.get(part, part)] = name
         for layer, names in with_progress(layers.items(), f"Loading the {self.role}'s weights"):
             stored = Stored(layer, {part: self._tensor(name) for part, name in names.items()})
             if stored.unused & {"gate_up_proj_blocks", "down_proj_blocks"}:

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from vllm import envs
 from vllm.config import ModelConfig
 from vllm.config.quantization import QuantSpec, quant_key_name, resolve_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.transformers_utils.repo_utils import file_or_path_exists
 
+from ....checkpoints import MODELSLIM_DESCRIPTION
 from ....ops.weight_formats import INT4, INT8, TO_INT8, Rounding
-from . import modelslim, schemes
+from . import schemes
 
 AT_LOAD = {
     # Finer than its name, since longer groups diverge more than llama.cpp's Q8_0 does.
@@ -45,7 +48,7 @@ class Quantization(QuantizationConfig):
     @classmethod
     def of(cls, model: ModelConfig) -> Quantization | None:
         """Also notes in `model` the two cases that vLLM does not take for quantization."""
-        if not model.quantization and Path(model.model, modelslim.DESCRIPTION).exists():
+        if not model.quantization and _is_from_modelslim(model.model, model.revision):
             model.quantization = "ascend"
         if not model.quantization and model.quantization_config:
             model.quantization = "online"
@@ -118,6 +121,12 @@ class Quantization(QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Quantization:
         raise NotImplementedError("Use `Quantization.of`.")
+
+
+def _is_from_modelslim(name: str, revision: str | None) -> bool:
+    """Such checkpoints are published on ModelScope, so no other hub is asked."""
+    may_be = envs.VLLM_USE_MODELSCOPE or Path(name).exists()
+    return may_be and file_or_path_exists(name, MODELSLIM_DESCRIPTION, revision)
 
 
 def _weight_name(given: str | QuantSpec) -> str:

@@ -107,7 +107,7 @@ def _reshaped(view: Tensor, result: Tensor) -> Tensor:
     """Follows a reshape that copies whole rows in another order, as for Mistral's q and k."""
     source = source_of(view)
     assert source
-    outputs, inputs, read = source.matrix
+    (outputs, inputs, *_), whole = source.matrix, slice(None)
     if source_of(result) or not (
         view.stride(-1) == 1 and inputs == view.shape[-1] == result.shape[-1]
     ):
@@ -117,7 +117,7 @@ def _reshaped(view: Tensor, result: Tensor) -> Tensor:
         int(view.storage_offset()) // inputs,
     )
     rows = torch.arange(outputs, device="cpu").as_strided(view.shape[:-1], strides, first).flatten()
-    matrix = Matrix(len(rows), inputs, lambda: read().part(rows, slice(None)))
+    matrix = Matrix(len(rows), inputs, lambda: source.matrix.part(whole, whole).part(rows, whole))
     return placeholder(source._replace(matrix=matrix), view.dtype).view(result.shape)
 
 
@@ -128,11 +128,11 @@ class _Piece(NamedTuple):
     values: Tensor
     source: Source | None
 
-    def stored(self) -> Quantized:
+    def stored(self, device: str = "cpu") -> Quantized:
         assert self.source is not None
         top, left = divmod(int(self.values.storage_offset()), self.source.matrix.inputs)
         height, width = self.values.shape[-2:]
-        return self.source.matrix.read().part(slice(top, top + height), slice(left, left + width))
+        return self.source.matrix.part(slice(top, top + height), slice(left, left + width), device)
 
 
 class _Slot:
@@ -224,7 +224,7 @@ class _Slot:
 
         def quantized(piece: _Piece) -> Quantized:
             if piece.source:
-                matrix = piece.stored()
+                matrix = piece.stored(current_platform.device_type)
             else:
                 matrix = backend.quantize(piece.values, self.mark.rounding)
                 if not matrix.scales.isfinite().all():

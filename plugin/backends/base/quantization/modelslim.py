@@ -12,9 +12,6 @@ from ....ops.weight_formats import INT4, INT8, Quantized
 from . import readers
 from .readers import Matrix, Scheme, Stored
 
-# It gives the scheme of each tensor. config.json says nothing of quantization.
-DESCRIPTION = "quant_model_description.json"
-
 
 def _static(stored: Stored) -> Matrix:
     weight = stored.take("weight", (torch.int8,))
@@ -58,10 +55,16 @@ def _four_bits(stored: Stored) -> Matrix:
     stored.unused.discard("scale_bias")  # It suits only some splits, so each rank sums its own.
 
     def read() -> Quantized:
-        codes = torch.stack([pairs & 15, pairs >> 4], 1).flatten(0, 1) ^ 8
-        return Quantized(INT4, codes, scales(), None, torch.zeros(inputs).long())
+        unread = readers.unread(outputs, inputs)
+        return Quantized(INT4, unread, scales(), None, torch.zeros(inputs).long())
 
-    return Matrix(outputs, inputs, read)
+    def codes(rows: slice, columns: slice, device: str) -> Tensor:
+        first, end, _ = rows.indices(outputs)
+        own = pairs[first // 2 : (end + 1) // 2, columns].to(device)
+        both = torch.stack([own & 15, own // 16], 1).flatten(0, 1) ^ 8
+        return both[first % 2 :][: end - first]
+
+    return Matrix(outputs, inputs, read, codes)
 
 
 READERS = {"W8A8": _static, "W8A8_DYNAMIC": _dynamic, "W8A8_MIX": _dynamic}
@@ -71,7 +74,8 @@ READERS["W4A8_DYNAMIC"] = _four_bits
 def schemes(description: dict[str, Any]) -> Iterator[Scheme]:
     layers = defaultdict(set)
     for name, kind in description.items():
-        if "." in name and kind != "FLOAT":
+        # Others describe the KV cache, which stays in 16 bits.
+        if name.endswith(".weight") and kind != "FLOAT":
             layers[kind].add(name.rpartition(".")[0])
     for kind, names in layers.items():
         is_narrow = kind.startswith("W4")

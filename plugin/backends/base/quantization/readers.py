@@ -30,6 +30,17 @@ class Matrix(NamedTuple):
     outputs: int
     inputs: int
     read: Callable[[], Quantized]
+    # For a format whose bytes can be cut before they are decoded, which is then left to the device:
+    # the codes of some outputs and inputs. Those that `read` gives are then `unread`.
+    codes: Callable[[slice, slice, str], Tensor] | None = None
+
+    def part(self, outputs: slice, inputs: slice, device: str = "cpu") -> Quantized:
+        matrix = self.read().part(outputs, inputs)
+        return matrix._replace(codes=self.codes(outputs, inputs, device)) if self.codes else matrix
+
+
+def unread(outputs: int, inputs: int) -> Tensor:
+    return torch.empty(outputs, inputs, dtype=torch.uint8, device="meta")
 
 
 class Stored:
@@ -162,12 +173,15 @@ def bytes_in_blocks(
         codes, groups = weight.view(torch.uint8), torch.arange(inputs) // width
         each = scales()[torch.arange(outputs) // height]
         if dtype == torch.int8:
-            return Quantized(INT8, codes ^ 128, each, None, groups, rounding)
+            return Quantized(INT8, unread(outputs, inputs), each, None, groups, rounding)
         if (codes & 127).max() == 127:
             stored.refuse("weight", "holds a NaN")
         return Quantized(FLOAT8, codes, each, None, groups)
 
-    return Matrix(outputs, inputs, read)
+    def integers(rows: slice, columns: slice, device: str) -> Tensor:
+        return weight[rows, columns].to(device).view(torch.uint8) ^ 128
+
+    return Matrix(outputs, inputs, read, integers if dtype == torch.int8 else None)
 
 
 def static_input(stored: Stored, offset: str) -> StaticInput:

@@ -10,6 +10,7 @@ import torch
 from vllm.config import ModelConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from ....checkpoints import MODELSLIM_DESCRIPTION
 from . import modelslim, readers
 from .readers import Scheme
 
@@ -20,7 +21,7 @@ def of_checkpoint(model: ModelConfig) -> list[Scheme]:
     method = (config["quant_method"] if config else model.quantization or "").lower()
     try:
         if method == "ascend":
-            return list(modelslim.schemes(_file(model, modelslim.DESCRIPTION)))
+            return list(modelslim.schemes(_file(model, MODELSLIM_DESCRIPTION)))
         if "gptq" in method:
             return list(_gptq(config or _file(model, "quantize_config.json")))
         if "awq" in method:

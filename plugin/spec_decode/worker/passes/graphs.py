@@ -1,6 +1,7 @@
 """A drafter's graphs: full ones for decoding steps, and piecewise ones for the rest."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +41,10 @@ class DraftGraphs(CudaGraphManager):
         if shapes := [shape for shapes in self.full.values() for shape in shapes]:
             # Largest first, so that the others fit in its memory.
             self._capture_descs[CUDAGraphMode.FULL] = sorted(shapes, key=lambda it: -it.num_tokens)
+
+    def replay(self, shape: Shape, attn_metadata: Any) -> None:
+        """Building the metadata has refreshed the buffers that the graph reads."""
+        self.run_fullgraph(shape)
 
     def find_full(self, num_rows: np.ndarray, num_drafts: int) -> Shape | None:
         """The smallest full graph for requests with so many tokens each, if there is one."""

@@ -18,6 +18,7 @@ from .graphs import DraftGraphs
 class DraftModel(StandaloneARSpeculator):
     """Gives the type of each attribute that Volley's drafters use."""
 
+    graphs_class: type[DraftGraphs] = DraftGraphs
     # A module, with the methods of its architecture.
     model: Any
     vllm_config: VllmConfig
@@ -48,3 +49,7 @@ class DraftModel(StandaloneARSpeculator):
     model_state: Any
     supports_decode_metadata_update: bool
     prefill_cudagraph_manager: DraftGraphs
+
+    def slots_for_attention(self, num_tokens: int | None = None) -> Tensor:
+        """[groups, tokens]: those of the pass that has been laid out, where they never move."""
+        return self.expanded_slot_mappings[:, :num_tokens]

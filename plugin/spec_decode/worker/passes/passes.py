@@ -110,7 +110,7 @@ class Passes:
                 support.min_cg_attn_backend,
             )
         # There vLLM finds them, to free those that it captures only to measure their memory.
-        self.vllm.prefill_cudagraph_manager = DraftGraphs(
+        self.vllm.prefill_cudagraph_manager = self.vllm.graphs_class(
             config, self.vllm.device, full, piecewise=mode.has_piecewise_cudagraphs()
         )
         if full and self.drafter.states_size:
@@ -137,7 +137,7 @@ class Passes:
             self.vllm.kv_cache_config,
             full_cudagraph=is_full,
             max_query_len=graph.uniform_token_count,
-            slot_mappings_buffer=self.vllm.expanded_slot_mappings,
+            slot_mappings_buffer=self.vllm.slots_for_attention(),
         )
         if metadata:  # No request has a state in it.
             starts = self.vllm.input_buffers.query_start_loc[: num_reqs + 1].numpy(force=True)
@@ -162,7 +162,7 @@ class Passes:
         starts = np.append(0, rows.num_rows.cumsum()).astype(np.int32)
         starts = np.pad(starts, (0, shape.num_reqs - len(rows.num_rows)), mode="edge")
         self._lay_out(rows, starts, shape)
-        slots = self.vllm.expanded_slot_mappings[:, : shape.num_tokens]
+        slots = self.vllm.slots_for_attention(shape.num_tokens)
         seq_lens = torch.from_numpy(rows.max_seq_lens)
         # Before a replay too, since this refreshes the attention backend's own buffers.
         metadata = self.vllm._build_attn_metadata(
@@ -172,7 +172,7 @@ class Passes:
         if shape.is_full_graph:
             if self.states is not None:
                 torch.cat([*states], dim=-1, out=self.states[: len(states[0])])
-            self.graphs.run_fullgraph(shape)
+            self.graphs.replay(shape, metadata)
             return
         by_layer = build_slot_mappings_by_layer(slots, self.vllm.kv_cache_config)
         joined = torch.cat([*states], dim=-1) if states else None

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 BUILD = Path(os.environ["SIMULATED_NPU_BUILD"])
 _library = ctypes.CDLL(BUILD / "libtorch_npu.so")
-current, waits, capturing = (
+current, waits, capturing, capacity = (
     ctypes.c_int64.in_dll(_library, name)
-    for name in ("current_device", "num_waits", "is_capturing")
+    for name in ("current_device", "num_waits", "is_capturing", "capacity")
 )
 _recorded = set()
 

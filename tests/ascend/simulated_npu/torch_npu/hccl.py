@@ -26,6 +26,10 @@ def _collective(name):
 
 
 class Hccl(dist.ProcessGroup):
+    class Options:
+        def __init__(self):
+            self.hccl_config = {}
+
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)

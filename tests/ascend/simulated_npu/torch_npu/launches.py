@@ -7,6 +7,7 @@ A kernel of vLLM's, or the backend's replacement for it, runs as its NumPy imple
 import functools
 import importlib
 import inspect
+import math
 import runpy
 import sys
 from pathlib import Path
@@ -17,12 +18,15 @@ import triton
 import triton.language as tl
 
 from torch_npu import device, graphs
+from torch_npu.rules import emulated
 
 TESTS = Path(__file__).parents[3]
 _driver = SimpleNamespace(
     is_active=lambda: True,
     get_current_target=lambda: SimpleNamespace(backend="npu"),
     get_benchmarker=lambda: None,
+    # With one core of each kind, the interpreter has the fewest programs to run.
+    utils=SimpleNamespace(get_device_properties=lambda _: {"num_aicore": 1, "num_vectorcore": 1}),
 )
 _backend = triton.backends.backends.get("ascend")
 triton.backends.backends["ascend"] = SimpleNamespace(
@@ -67,6 +71,17 @@ def _name(kernel):
     return f"{kernel.__module__}.{kernel.__name__}"
 
 
+def _rotate(query, _, key, *arguments, IS_NEOX_STYLE, USE_COS_SIN, BLOCK_SIZE_HEAD):
+    """vllm-ascend's rotary kernel, which would take most of the interpreter's time."""
+    emulated(IS_NEOX_STYLE and USE_COS_SIN, "rotation by halves, from a table")
+    table, _, positions = arguments[5:8]
+    cos, sin = table[positions, None].float().chunk(2, -1)
+    for heads in query, key:
+        rotated = heads[..., : table.shape[1]]
+        first, second = rotated.float().chunk(2, -1)
+        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+
+
 def _on_the_npu(interpret):
     @graphs.as_one_task
     def run(kernel, *args, grid, warmup, **kwargs):
@@ -82,9 +97,40 @@ def _on_the_npu(interpret):
         grid, args, kwargs = grid(given) if callable(grid) else grid, *device.on_cpu((args, kwargs))
         if implementation := _implementations().get(name):
             return implementation[grid](*args, **kwargs)
+        if name == "vllm_ascend.ops.triton.rope._triton_rope":
+            return _rotate(*args, **kwargs)
         interpret(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     return run
+
+
+def _not_emulated(*_, **__):
+    """Ascend's additions to Triton. vllm-ascend looks them up, and a dense model uses none."""
+    emulated(False, "standard Triton")
+
+
+def _keep_comparisons_boolean():
+    """The interpreter gives a comparison its operands' type, and so spreads a scalar as that."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def binary_op(builder, *args, compute=InterpreterBuilder.binary_op):
+        result = compute(builder, *args)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    InterpreterBuilder.binary_op = binary_op
+
+
+def _allow_blocks_of_any_size():
+    """Ascend's Triton needs no power of two, and vllm-ascend sizes its blocks to the chip."""
+    from triton.language.semantic import TritonSemantic
+
+    def arange(semantic, start, end, *, ret_ty=None):
+        block = ret_ty or tl.block_type(tl.int32, [end - start])
+        return tl.tensor(semantic.builder.create_make_range(block, start, end), block)
+
+    TritonSemantic.arange, tl.core.validate_block_shape = arange, math.prod
 
 
 if triton.__version__ == "3.2.0":  # That is triton-ascend, which is here only to compile.
@@ -96,4 +142,7 @@ else:
     from triton.runtime.interpreter import InterpretedFunction
 
     runpy.run_path(str(TESTS / "triton_interpreter.py"))["patch_the_language_once_a_launch"]()
+    _keep_comparisons_boolean()
+    _allow_blocks_of_any_size()
+    tl.insert_slice = tl.extract_slice = tl.get_element = _not_emulated
     InterpretedFunction.run = _on_the_npu(InterpretedFunction.run)

@@ -33,6 +33,7 @@ LAYOUTS += ["BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"]
 # A schema takes a dtype as its number in torch's ScalarType.
 SCALAR_TYPES = {5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
 UNLIMITED = 2**31 - 1
+ATTENTION = "FusedInferAttentionScoreKernelNpuOpApi.cpp"
 NAMES = []
 _schemas = Path(os.environ["SIMULATED_NPU_SCHEMAS"]).read_text()
 _library = torch.library.Library("npu", "DEF")
@@ -53,6 +54,10 @@ def operator(function):
     _library.define(re.search(rf"func: ({name}\(.*)", _schemas)[1])
     _library.impl(name, run, "PrivateUse1")
     NAMES.append(name)
+
+
+def call(name, **arguments):
+    return getattr(torch.ops.npu, name)(**arguments)
 
 
 def contiguous(*tensors):
@@ -84,6 +89,48 @@ def _check_latent_heads(query, key, value, kv_heads, query_rope, key_rope):
     require(key.shape[1] <= 1024, "blocks of at most 1024")
 
 
+def _in_pages(query, caches, query_rope, lengths, table, block_size, kv_heads, *masking):
+    """Checks a paged cache. Returns each request's keys, values and any rotary keys."""
+    key, value, key_rope = caches
+    rules_of(OP_PLUGIN, ATTENTION)(value.ndim in (3, 4, 5), "cache rank")
+    emulated(key.ndim == value.ndim == 3, "a cache of [blocks, block, heads * size]")
+    require = rules_of(CANN, "fused_infer_attention_score_tiling.cpp")
+    require(key.shape[1] == block_size and block_size % 16 == 0, "the stated block, of 16s")
+    if query_rope is None:
+        _check_plain_heads(query, key, value, kv_heads, *masking)
+    else:
+        _check_latent_heads(query, key, value, kv_heads, query_rope, key_rope)
+    require = rules_of(VLLM_ASCEND, "worker/v2/attn_utils.py")
+    require(contiguous(*(it[0] for it in caches if it is not None)), "contiguous blocks")
+    require = rules_of(DOCS, "npu_fused_infer_attention_score")
+    require((table.dtype, table.ndim) == (torch.int32, 2), "an int32 block table")
+    require(len(table) == len(lengths) and contiguous(table), "a contiguous row for each request")
+    require(max(lengths) <= table.shape[1] * block_size, "lengths within the block table")
+    for length, row in zip(lengths, table, strict=True):
+        blocks = row[: -(-length // block_size)]
+        assert (blocks >= 0).all()
+        yield [
+            it[blocks].flatten(0, 1)[:length].unflatten(1, (kv_heads, -1))
+            for it in caches
+            if it is not None
+        ]
+
+
+def _in_rows(query, caches, query_rope, ends, kv_heads):
+    """The same with no pages, where the lengths are cumulative."""
+    require = rules_of(VLLM_ASCEND, "attention/attention_v1.py and attention/mla_v1.py")
+    caches = [it for it in caches if it is not None]
+    require({it.shape[:2] for it in caches} == {(ends[-1], kv_heads)}, "[rows, heads, size]")
+    require(contiguous(*caches), "contiguous keys and values")
+    sizes = [it.shape[2] for it in (query, *caches)]
+    if query_rope is None:
+        require(len(set(sizes)) == 1 and sizes[0] <= 256, "one head size, of at most 256")
+    else:
+        require([*sizes, query_rope.shape[2]] == [128, 128, 128, 64, 64], "heads of 128 and 64")
+        require(query.dtype == torch.bfloat16, "bfloat16 for expanded keys")
+    return [[it[begin:end] for it in caches] for begin, end in itertools.pairwise([0, *ends])]
+
+
 def _attend(
     query,
     key,
@@ -105,68 +152,54 @@ def _attend(
     block_size=0,
     sinks=None,
 ):
-    require = rules_of(OP_PLUGIN, "FusedInferAttentionScoreKernelNpuOpApi.cpp")
+    require = rules_of(OP_PLUGIN, ATTENTION)
     require(input_layout in LAYOUTS, "layout")
-    emulated(input_layout == "TND" and block_table is not None, "TND over a paged cache")
+    emulated(input_layout == "TND", "TND")
     require(query.ndim == 3, "query rank")
-    require(value.ndim in (3, 4, 5), "cache rank")
-    emulated(key.ndim == value.ndim == 3, "a cache of [blocks, block, heads * size]")
     emulated(sparse_mode in (0, 3, 4), "modes 0, 3 and 4")
 
     require = rules_of(CANN, "fused_infer_attention_score_tiling.cpp")
-    kv_heads = num_key_value_heads or num_heads
+    kv_heads, caches = num_key_value_heads or num_heads, (key, value, key_rope)
     require(query.dtype in HALVES, "float16 or bfloat16")
-    require(one_dtype(query, key, value, query_rope, key_rope), "one dtype")
+    require(one_dtype(query, query_rope, *caches), "one dtype")
     require(query.shape[1] == num_heads and num_heads % kv_heads == 0, "the stated heads")
-    require(key.shape[1] == block_size and block_size % 16 == 0, "the stated block, of 16s")
     require(actual_seq_lengths[-1] == len(query), "query ends that cover every row")
     require(sparse_mode == 0 or atten_mask is not None, "a mask in modes 3 and 4")
     require(sparse_mode == 0 or atten_mask.shape == (2048, 2048), "a mask of 2048 by 2048")
     require(sparse_mode != 4 or pre_tokens >= -next_tokens, "a band that is not empty")
-    if query_rope is None:
-        _check_plain_heads(query, key, value, kv_heads, sparse_mode, atten_mask)
-    else:
-        _check_latent_heads(query, key, value, kv_heads, query_rope, key_rope)
 
     require = rules_of(DOCS, "npu_fused_infer_attention_score")
-    tensors = query, key, value, atten_mask, block_table, query_rope, key_rope
-    require(contiguous(*tensors), "contiguous tensors")
-    require((block_table.dtype, block_table.ndim) == (torch.int32, 2), "an int32 block table")
-    counts = {len(it) for it in (actual_seq_lengths, actual_seq_lengths_kv, block_table)}
-    require(len(counts) == 1 and len(block_table) <= 4096, "one count of requests, up to 4096")
-    longest = min(block_table.shape[1] * block_size, 262144)
-    require(max(actual_seq_lengths_kv) <= longest, "lengths within the block table")
+    require(contiguous(query, query_rope, atten_mask), "contiguous tensors")
+    count = len(actual_seq_lengths)
+    require(len(actual_seq_lengths_kv) == count <= 4096, "one count of requests, up to 4096")
     if sparse_mode:
         require(atten_mask.dtype in (torch.bool, torch.int8, torch.uint8), "a mask of bytes")
-        corner = atten_mask[:256, :256].bool()
+        corner = atten_mask[:64, :64].bool()
         require(
             corner.equal(torch.ones_like(corner).triu(1)), "a mask that is 1 above its diagonal"
         )
+    shared = query, caches, query_rope, actual_seq_lengths_kv
+    if block_table is None:
+        requests = _in_rows(*shared, kv_heads)
+    else:
+        requests = _in_pages(*shared, block_table, block_size, kv_heads, sparse_mode, atten_mask)
 
     # As in CANN's kernel, a row sees from `before` keys before its own to `after` after.
     limits = {0: (UNLIMITED, UNLIMITED), 3: (UNLIMITED, 0), 4: (pre_tokens, next_tokens)}
     (before, after), out = limits[sparse_mode], torch.empty_like(query)
+    queries = query if query_rope is None else torch.cat([query, query_rope], 2)
     spans = itertools.pairwise([0, *actual_seq_lengths])
-    for (begin, end), length, table in zip(spans, actual_seq_lengths_kv, block_table, strict=True):
-        blocks = table[: -(-length // block_size)]
-        assert 0 <= end - begin <= length
-        assert (blocks >= 0).all()
-
-        def seen(cache, blocks=blocks, length=length):
-            return cache[blocks].flatten(0, 1)[:length].float().unflatten(1, (kv_heads, -1))
-
-        def score(rows, cache, span=slice(begin, end), seen=seen):
-            grouped = rows[span].float().unflatten(1, (kv_heads, -1))
-            return torch.einsum("qhgd,khd->hgqk", grouped, seen(cache))
-
-        scores = score(query, key) + (0 if query_rope is None else score(query_rope, key_rope))
+    for (begin, end), (keys, values, *rotary) in zip(spans, requests, strict=True):
+        assert begin <= end
+        length, grouped = len(keys), queries[begin:end].float().unflatten(1, (kv_heads, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, torch.cat([keys, *rotary], 2).float())
         back = torch.arange(length - (end - begin), length)[:, None] - torch.arange(length)
         weights = (scores * scale).masked_fill((back > before) | (-back > after), -torch.inf)
-        if sinks is not None:
-            column = sinks.float().view(kv_heads, -1, 1, 1).expand(*weights.shape[:3], 1)
-            weights = torch.cat([weights, column], -1)
-        mixed = torch.einsum("hgqk,khd->qhgd", weights.softmax(-1)[..., :length], seen(value))
-        out[begin:end] = mixed.flatten(1, 2)
+        # vllm-ascend pads a graph with requests that have fewer keys than rows, or none.
+        sink = torch.full([num_heads], -1e30) if sinks is None else sinks.float()
+        column = sink.view(kv_heads, -1, 1, 1).expand(*weights.shape[:3], 1)
+        weights = torch.cat([weights, column], -1).softmax(-1)[..., :length]
+        out[begin:end] = torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2)
     return out, torch.zeros(0)
 
 
@@ -201,7 +234,7 @@ def npu_fused_infer_attention_score_v2(
 
 def _delta_rule(require, query, key, value, state, beta, g, lengths, scale):
     """Checks what both forms take. Returns a function that moves a state on by one row."""
-    tensors = query, key, value, state, beta
+    tensors = query, key, value, beta
     require(one_dtype(*tensors) and query.dtype == torch.bfloat16, "bfloat16, on A2 and A3")
     require((g.dtype, lengths.dtype) == (torch.float32, torch.int32), "float32 g, int32 lengths")
     require(query.shape == key.shape and value.shape[1] % key.shape[1] == 0, "heads that divide")
@@ -209,7 +242,7 @@ def _delta_rule(require, query, key, value, state, beta, g, lengths, scale):
     require(state.shape[1:] == (*value.shape[1:], key.shape[2]), "states of [heads, value, key]")
     require(lengths.min() >= 1 and lengths.sum() == len(query), "lengths that cover the rows")
     require = rules_of(VLLM_ASCEND, "attention/gdn.py")
-    require(contiguous(*tensors, g, lengths), "contiguous tensors")
+    require(contiguous(*tensors, state, g, lengths), "contiguous tensors")
     require(not (key.float().norm(dim=2) > 1.02).any(), "keys that are normalised already")
     group = value.shape[1] // key.shape[1]
     queries, keys = (it.float().repeat_interleave(group, 1) for it in (query, key))
@@ -230,6 +263,7 @@ def npu_chunk_gated_delta_rule(
     require, lengths = rules_of(DOCS, "npu_chunk_gated_delta_rule"), actual_seq_lengths
     advance = _delta_rule(require, query, key, value, initial_state, beta, g, lengths, scale)
     require(value.shape[1] <= 64 and max(initial_state.shape[2:]) <= 128, "64 heads of up to 128")
+    require(initial_state.dtype == torch.bfloat16, "states in bfloat16")
     require(len(initial_state) == len(lengths), "a state for each request")
     out, states = torch.empty_like(value), initial_state.float()
     for row, request in enumerate(torch.repeat_interleave(lengths).tolist()):
@@ -243,6 +277,9 @@ def npu_recurrent_gated_delta_rule(
 ):
     require, lengths = rules_of(DOCS, "npu_recurrent_gated_delta_rule"), actual_seq_lengths
     advance = _delta_rule(require, query, key, value, state, beta, g, lengths, scale)
+    # A later kernel takes float32 too, and it is not known which release of CANN first has that.
+    is_later = os.environ.get("SIMULATED_NPU_FLOAT32_STATES")
+    require(state.dtype == torch.bfloat16 or is_later, "states in bfloat16")
     require(lengths.max() <= 8, "at most 8 rows a request")
     require(ssm_state_indices.dtype == torch.int32, "int32 indices")
     require(len(ssm_state_indices) == len(query) <= len(state), "a state for each row")
@@ -262,18 +299,21 @@ def npu_scatter_pa_kv_cache(
     require = rules_of(VLLM_ASCEND, "device/device_op.py and worker/v2/block_table.py")
     require(cache_mode == "Norm", 'the mode "Norm", for a cache that is not in the NZ format')
     require(slot_mapping.dtype == torch.int32, "int32 slots")
+    require(contiguous(key_cache[0], value_cache[0]), "contiguous blocks, which may lie apart")
     require = rules_of(DOCS, "npu_scatter_pa_kv_cache")
-    require(contiguous(key, value, key_cache, value_cache, slot_mapping), "contiguous tensors")
+    require(contiguous(key, value, slot_mapping), "contiguous tensors")
     require(one_dtype(key, value, key_cache, value_cache), "one dtype")
     require(key.ndim == 3 and key.shape[:2] == value.shape[:2], "[rows, heads, size]")
     require(slot_mapping.shape == key.shape[:1], "a slot for each row")
-    slots, uses = slot_mapping.unique(return_counts=True)
+    is_kept = slot_mapping != -1  # vllm-ascend marks padding so.
+    slots, uses = slot_mapping[is_kept].unique(return_counts=True)
     for new, cache in ((key, key_cache), (value, value_cache)):
         require(cache.shape[2:] == new.shape[1:], "a cache of [blocks, block, heads, size]")
-        flat = cache.flatten(0, 1)
-        require(slots[0] >= 0 and slots[-1] < len(flat), "slots within the cache")
-        flat[slot_mapping] = new
-        flat[slots[uses > 1]] = 77  # The docs promise nothing of a slot that is written twice.
+        count, size = cache.shape[:2]
+        require(((slots >= 0) & (slots < count * size)).all(), "slots within the cache")
+        # The docs promise nothing of a slot that is written twice.
+        for places, values in (slot_mapping[is_kept], new[is_kept]), (slots[uses > 1], 77):
+            cache[places // size, places % size] = values
 
 
 def _rms_norm(x, gamma, epsilon):
@@ -346,6 +386,73 @@ def npu_mrope(positions, query, key, cos_sin_cache, head_size, *, rotary_mode="h
         return heads.flatten(1)
 
     return rotated(query), rotated(key)
+
+
+@operator
+def npu_interleave_rope(x, cos, sin):
+    return _rotate_pairs(x, cos, sin)
+
+
+def _rotate_pairs(x, cos, sin):
+    """The first parts of the pairs come out before the second ones."""
+    require = rules_of(VLLM_ASCEND, "attention/mla_v1.py and ops/rotary_embedding.py")
+    require(x.dtype in HALVES and one_dtype(x, cos, sin), "one dtype of 16 bits")
+    require(x.shape[2:] == (1, 64), "[rows, heads, 1, 64]")
+    require(cos.shape == sin.shape == (len(x), 1, 1, 64), "a cosine and a sine for each lane")
+    first, second = x[..., ::2].float(), x[..., 1::2].float()
+    return (torch.cat([first, second], -1) * cos + torch.cat([-second, first], -1) * sin).to(
+        x.dtype
+    )
+
+
+@operator
+def npu_kv_rmsnorm_rope_cache(
+    kv, gamma, cos, sin, index, k_cache, ckv_cache, *, epsilon=1e-5, cache_mode="Norm"
+):
+    emulated(cache_mode == "PA", "a paged cache")
+    require = rules_of(VLLM_ASCEND, "attention/mla_v1.py, exec_kv_decode")
+    require(kv.shape[1:] == (1, 1, 576) and index.shape == kv.shape[:1], "a slot for each row")
+    require(index.dtype == torch.int64, "int64 slots")
+    require(one_dtype(kv, gamma, k_cache, ckv_cache), "one dtype")
+    require(contiguous(kv, cos, sin, k_cache, ckv_cache), "contiguous tensors")
+    require((k_cache.shape[2:], ckv_cache.shape[2:]) == ((1, 64), (1, 512)), "rotary keys first")
+    latent, rotary = (
+        _rms_norm(kv[..., :512], gamma, epsilon)[0],
+        _rotate_pairs(kv[..., 512:], cos, sin),
+    )
+    for new, cache in (rotary, k_cache), (latent, ckv_cache):
+        cache.flatten(0, 1)[index] = new[:, 0]
+    # The first two stand for the caches, which it returns.
+    return *(it[:0] for it in (k_cache, ckv_cache)), rotary, latent
+
+
+@operator
+def npu_moe_gating_top_k(
+    x,
+    k,
+    *,
+    bias=None,
+    k_group=1,
+    group_count=1,
+    group_select_mode=0,
+    renorm=0,
+    norm_type=0,
+    routed_scaling_factor=1.0,
+):
+    require, size = rules_of(DOCS, "npu_moe_gating_top_k"), x.shape[1] // group_count
+    require(x.ndim == 2 and x.dtype in FLOATS and one_dtype(x, bias), "rows in the bias's dtype")
+    require(size > 2 and size * group_count == x.shape[1], "equal groups of more than two")
+    require(-(-size // 32) * 32 * group_count <= 2048, "2048 experts, in groups padded to 32")
+    require(k_group <= group_count and k <= k_group * size, "enough experts to choose from")
+    require = rules_of(VLLM_ASCEND, "ops/fused_moe/router/router_factory.py")
+    require(renorm or not norm_type, "a sigmoid's scores renormalised")
+    scores = x.float().sigmoid() if norm_type else x.float().softmax(1)
+    groups = (scores + (0 if bias is None else bias)).unflatten(1, (group_count, size))
+    ranks = groups.topk(1 + group_select_mode).values.sum(2).argsort(descending=True).argsort()
+    experts = groups.masked_fill(ranks[..., None] >= k_group, -torch.inf).flatten(1).topk(k).indices
+    weights = scores.gather(1, experts)
+    weights /= weights.sum(1, keepdim=True) if renorm else 1
+    return (weights * routed_scaling_factor).to(x.dtype), experts.int(), scores
 
 
 @operator

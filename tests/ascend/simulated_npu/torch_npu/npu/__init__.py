@@ -7,10 +7,19 @@ import types
 import torch
 
 from torch_npu import device as _device
-from torch_npu.graphs import NPUGraph, Stream, graph
-from torch_npu.npu import utils
-
-__all__ = ["NPUGraph", "Stream", "graph", "utils"]
+from torch_npu.graphs import (  # noqa: F401
+    Event,
+    ExternalEvent,
+    NPUGraph,
+    Stream,
+    graph,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+    is_current_stream_capturing,
+)
+from torch_npu.npu import utils  # noqa: F401
 
 config = types.SimpleNamespace(allow_internal_format=False)
 
@@ -45,6 +54,34 @@ def memory_allocated(device=None):
     return torch.accelerator.memory_allocated(device)
 
 
+def memory_reserved(device=None):
+    return torch.accelerator.memory_reserved(device)
+
+
+def max_memory_allocated(device=None):
+    return torch.accelerator.max_memory_allocated(device)
+
+
+def reset_peak_memory_stats(device=None):
+    torch.accelerator.reset_peak_memory_stats()
+
+
+def memory_stats(device=None):
+    return torch.accelerator.memory_stats()
+
+
+def mem_get_info(device=None):
+    return torch.accelerator.get_memory_info()
+
+
+def get_soc_version():
+    return 223  # The 910B3.
+
+
+def synchronize(device=None):
+    torch.accelerator.synchronize()
+
+
 def empty_cache():
     pass
 
@@ -59,6 +96,14 @@ def _is_in_bad_fork():
 
 def current_stream(device=None):
     return Stream()
+
+
+def default_stream(device=None):
+    return Stream()
+
+
+def set_stream(stream):
+    pass
 
 
 def stream(stream):
