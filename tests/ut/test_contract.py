@@ -221,15 +221,15 @@ def test_nothing_else_is_reported(after_changes):
 def test_every_implementation_and_patch_is_found(scan):
     roles = {name.replace(":", "."): use.role for name, use in scan.uses.items() if use.found}
     assert {roles[name] for name in IMPLEMENTATIONS} == {"replaces"}
-    targets = [it.target.replace(":", ".") for it in ledger.PATCHES if it.target.startswith("vllm")]
-    assert {roles[name] for name in targets} <= {"patches", "replaces"}
+    targets = [it.target.replace(":", ".") for it in ledger.PATCHES]
+    assert {roles[name] for name in targets if name.startswith("vllm.")} <= {"patches", "replaces"}
 
 
 @pytest.fixture
 def run(scan, tmp_path, monkeypatch, capsys):
     """Runs the command on a declaration that has one name, which nothing uses."""
     monkeypatch.setenv("VOLLEY_BACKEND", "cpu")  # The command changes it.
-    monkeypatch.setattr(report, "scan", lambda: scan)
+    monkeypatch.setattr(report, "scan", lambda host: scan)
     monkeypatch.setattr(ledger, "PATCHES", ())
     monkeypatch.setattr(contract, "FOLDER", tmp_path)
     contract.write(KNOWN[-1], {"vllm:old": "reads"})
