@@ -108,7 +108,7 @@ def imitate_a_gpu(proposer, emulated_kernels, joins_passes):
     proposer._update_draft_decode_metadata = lambda *_: None
     with (
         as_on_a_gpu(proposer.vllm_config),
-        mock.patch("vllm_volley.spec_decode.worker.passes.passes.DraftGraphs", Replays),
+        mock.patch.object(proposer, "graphs_class", Replays),
         mock.patch(f"{CudaGraphManager.__module__}.current_platform"),
     ):
         proposer.init_cudagraph_manager(CUDAGraphMode.FULL_AND_PIECEWISE)

@@ -45,7 +45,7 @@ class ExternalEvent:
         assert self.graph.num_awaited, "only an update after its replay is emulated"
         self.graph.num_awaited -= 1
         if not self.graph.num_awaited:
-            self.graph.run_updated()
+            self.graph._run_updated()
 
 
 def is_current_stream_capturing():
@@ -150,9 +150,9 @@ class NPUGraph:
         for kwargs, change in zip(calls, changes, strict=True):
             kwargs.update({name: list(value) for name, value in change.items() if name in kwargs})
         self.num_awaited = 0
-        self.run_updated()
+        self._run_updated()
 
-    def run_updated(self):
+    def _run_updated(self):
         global num_updates
         num_updates += 1
         self._run()
