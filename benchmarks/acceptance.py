@@ -29,6 +29,7 @@ def run(args: argparse.Namespace, rule: str, prompts: list[str]) -> tuple[list[s
     llm = LLM(
         args.target,
         speculative_config=spec | {"speculator_options": {"acceptance": rule, "adaptive": False}},
+        quantization=args.quantization,
         max_model_len=2048,
         max_num_seqs=16,
         disable_log_stats=False,
@@ -55,6 +56,7 @@ def main() -> None:
     parser.add_argument("--rules", default="exact,rejection,typical")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantization", help="of the target, as vLLM takes it")
     parser.add_argument("--drafts", type=int, default=5)
     parser.add_argument("--temperature", type=float, default=0.7)
     parser.add_argument("--max-tokens", type=int, default=320)

@@ -32,7 +32,7 @@ def run(job: Job, data: Contents, start_target: answers.StartTarget) -> None:
     with _reading("drafter", job.draft):
         draft = AutoConfig.from_pretrained(job.draft).get_text_config()
         draft_tokenizer = AutoTokenizer.from_pretrained(job.draft)
-    vocabulary.compare(tokenizer, draft_tokenizer)
+    vocabulary.require_same(tokenizer, draft_tokenizer)
     given, open_prompts = examples.split(data.conversations, tokenizer)
     prompts = {n: it for n, it in enumerate(open_prompts) if 0 < len(it) < target_context_len}
     if left_out := len(open_prompts) - len(prompts):

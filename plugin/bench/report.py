@@ -3,6 +3,7 @@
 import io
 import json
 import shlex
+import statistics
 from typing import Any
 
 from .verdict import MOSTLY_PLAIN, WORTHWHILE
@@ -25,7 +26,36 @@ def recommend(spec: dict[str, Any], loads: list[dict[str, Any]]) -> dict[str, An
     return spec if any(load["verdict"] == "faster" for load in loads) else None
 
 
+def serve_command(target: str, flags: list[str], spec: dict[str, Any]) -> str:
+    return shlex.join(["vllm", "serve", target, *flags, "--speculative-config", json.dumps(spec)])
+
+
+def ranked(reports: list[Report]) -> Report:
+    """The best drafter's report, with any others in it."""
+    best, *others = sorted(reports, key=lambda it: (it["complete"], _mean_gain(it)), reverse=True)
+    return best | {"others": others} if others else best
+
+
+def _mean_gain(report: Report) -> float:
+    """Only as much of each gain counts as the saved steps explain."""
+    gains = (min(load["gain"], load["gain_in_steps"]) for load in report["loads"])
+    return statistics.geometric_mean(gains)
+
+
 def table(report: Report) -> str:
+    if "others" not in report:
+        return _table_of_one(report)
+    parts, ranking = [], ["Ranking, by the mean gain over the concurrencies:"]
+    for place, it in enumerate([report, *report["others"]], 1):
+        name = it["speculative_config"]["model"]
+        parts.append(f"With {name}:\n\n{_table_of_one(it)}\n")
+        ranking.append(
+            f"  {place}. {name}: {_mean_gain(it):.2f}x" + ", stopped early" * (not it["complete"])
+        )
+    return "\n".join([*parts, *ranking])
+
+
+def _table_of_one(report: Report) -> str:
     from rich.console import Console
     from rich.table import Column, Table
 
@@ -80,8 +110,7 @@ def _advice(report: Report) -> str:
         return ", ".join(str(load["concurrency"]) for load in loads)
 
     if spec := report["recommended"]:
-        serve = ["vllm", "serve", report["target"], *report["engine_flags"]]
-        command = shlex.join([*serve, "--speculative-config", json.dumps(spec)])
+        command = serve_command(report["target"], report["engine_flags"], spec)
         pays = f"Speculation pays at concurrency {where('faster')}. Serve with:\n  {command}"
         return pays if report["complete"] else f"The run was stopped early. {pays}"
     if not report["complete"]:

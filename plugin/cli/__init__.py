@@ -48,7 +48,12 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     parser.epilog = ENGINE_FLAGS
     add = parser.add_argument
     add("target", help="the model to serve")
-    add("--draft", metavar="DRAFTER", help="default: drafts from each request's own text")
+    add(
+        "--draft",
+        action="append",
+        metavar="DRAFTER",
+        help="repeat it to rank several (default: drafts from each request's own text)",
+    )
     add(
         "--drafts",
         type=_count,

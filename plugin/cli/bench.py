@@ -40,14 +40,21 @@ def measure(
     """Runs in the child. Yields the report so far, after each concurrency."""
     from ..bench import run as bench
 
-    given = {"model": args.draft, "num_speculative_tokens": args.drafts}
-    spec = {"method": "volley"} | {key: value for key, value in given.items() if value}
+    specs = []
+    for draft in dict.fromkeys(args.draft or [None]):
+        given = {"model": draft, "num_speculative_tokens": args.drafts}
+        specs.append({"method": "volley"} | {key: value for key, value in given.items() if value})
     flags = engine.flags_of(args)
     with engine.plain_errors():
         bench.check_platform()
         arguments: dict[str, Any] = engine.parse(flags, REFUSED)
         arguments = bench.engine_arguments(arguments, args.concurrency)
-        config = engine.configure(args.target, speculative_config=spec, **arguments)
+        for spec in specs:  # Each is checked before any is measured.
+            config = engine.configure(args.target, speculative_config=spec, **arguments)
         tokens = bench.tokenize(config.model_config, prompts)
-        header = bench.header(args.target, spec, flags, len(tokens), args.max_tokens)
-        yield from bench.run(header, arguments, tokens, args.concurrency)
+        reports = {}
+        for index, spec in enumerate(specs):
+            header = bench.header(args.target, spec, flags, len(tokens), args.max_tokens)
+            for latest in bench.run(header, arguments, tokens, args.concurrency):
+                reports[index] = latest
+                yield report.ranked(list(reports.values()))

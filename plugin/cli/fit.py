@@ -19,7 +19,8 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from .. import runtime
 from ..backends.base.quantization.config import stored_bytes
 from ..backends.cpu import memory
-from ..spec_decode.config import heads
+from ..bench.report import serve_command
+from ..spec_decode.config import candidates, heads
 from ..spec_decode.config import spec as draft_spec
 from ..spec_decode.worker import weights
 from . import dry_run, engine
@@ -36,6 +37,8 @@ def check(args: Namespace) -> Iterator[Finding]:
         yield _failure("config", error)
         return
     yield from _describe(config)
+    if not config.speculative_config:
+        yield from _candidates(config, args)
     try:
         cached_tokenizer_from_config(config.model_config)
     except Exception as error:
@@ -115,7 +118,18 @@ def _describe(config: VllmConfig) -> Iterator[Finding]:
         detail = f"{found.name}, K up to {spec.num_speculative_tokens}"
         if dry_run.has_drafter(config):
             detail += f", draft TP {spec.draft_parallel_config.tensor_parallel_size}"
-        yield Finding("models", "drafter", detail + "; its vocabulary fits" * bool(found.format))
+        if found.format:
+            token_map = found.format.token_map
+            detail += f"; {token_map.describe()}" if token_map else "; its vocabulary fits"
+        yield Finding("models", "drafter", detail)
+
+
+def _candidates(config: VllmConfig, args: Namespace) -> Iterator[Finding]:
+    """In the order in which `"model": "auto"` tries them."""
+    for model, what in candidates.of(config.model_config):
+        spec = {"method": "volley", "model": model}
+        command = serve_command(args.target, engine.flags_of(args), spec)
+        yield Finding("models", "candidate", f"{what}: {command}")
 
 
 def _weights(role: str, model: ModelConfig, load: Callable[[], None]) -> Finding:

@@ -21,6 +21,8 @@ class DeviceTraits(NamedTuple):
     draft_weights: tuple[str, ...] = ("original",)
     # Whether work runs as it is issued, so that reading a result on the host costs no wait.
     is_synchronous: bool = False
+    # Whether a step's time hardly grows with its drafts, so a parallel drafter's long ones pay.
+    verifies_cheaply: bool = True
     # Whether attention takes exact sequence lengths from the host, where others take a bound.
     needs_host_lengths: bool = False
     # Whether the platform has its own speculators for heads. They see to those lengths and to a

@@ -58,6 +58,20 @@ def test_a_stopped_run_reports_what_it_finished_and_leaves_no_process(tmp_path):
     assert layout(first_release | {"recommended": report["recommended"]}) <= layout(report)
 
 
+@pytest.mark.long
+def test_several_drafters_are_measured_in_one_report(tmp_path):
+    model = add_tokenizer(make_tiny(tmp_path / "model"))
+    (tmp_path / "prompts.csv").write_text("prompt\nw1 w2 w3\nw4 w5\n")
+    command = [VOLLEY, "bench", model, "--draft", model, "--draft", "auto", "--concurrency", "1"]
+    command += ["--prompts", "prompts.csv", "--max-tokens", "32", "--json", "report.json"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    best = json.loads((tmp_path / "report.json").read_text())
+    reports = {it["speculative_config"]["model"]: it for it in [best, *best["others"]]}
+    assert {name: it["complete"] for name, it in reports.items()} == {model: True, "auto": True}
+    assert f"  1. {best['speculative_config']['model']}: " in run.stdout
+
+
 def test_only_the_on_side_drafts_and_its_drafts_are_counted(tmp_path):
     """K is fixed here, so that the counts do not depend on the clock."""
     model = make_tiny(tmp_path)

@@ -215,6 +215,26 @@ def test_flags_reach_the_engine(start):
     }
 
 
+def test_several_drafters_are_all_checked_first_and_then_ranked(start, monkeypatch):
+    with pytest.raises(ValueError, match="/no/such/folder"):
+        start("--draft target --draft /no/such/folder")
+
+    def engine(target, spec, **arguments):
+        gain, steps = {"target": (1.2, 40), "suffix": (2, 20), "ngram": (3, 58)}[spec["model"]]
+        engine = MadeUpEngine([gain] * 99, steps, 50)
+        engine.close = lambda: None
+        return engine
+
+    monkeypatch.setattr(measure, "Engine", engine)
+    flags = "bench target --draft target --draft ngram --draft suffix --concurrency 1"
+    prompts = [[{"role": "user", "content": "w1 w2"}]]
+    *_, result = command.measure(cli.parse([*flags.split(), "--max-tokens", "60"]), prompts)
+    assert result["recommended"] == {"method": "volley", "model": "suffix"}
+    # The highest gain is one that no saved steps explain.
+    assert [it["speculative_config"]["model"] for it in result["others"]] == ["target", "ngram"]
+    assert report.table(result).endswith("1. suffix: 2.00x\n  2. target: 1.20x\n  3. ngram: 1.03x")
+
+
 def test_without_drafts_k_is_left_to_the_engine_and_the_help_names_no_number(start, capsys):
     with pytest.raises(Loading) as loading:
         start("--draft target")

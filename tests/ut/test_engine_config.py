@@ -246,19 +246,24 @@ def test_an_mlp_drafts_with_every_stage_and_does_not_shorten_the_context(configu
     assert config.model_config.max_model_len == 9000
 
 
-def test_tokenizers_may_differ_only_in_their_special_tokens(configure, tmp_path):
+def test_tokens_are_mapped_unless_only_special_ones_differ_or_a_head_drafts(configure, tmp_path):
     words = [f"w{i}" for i in range(30)]
     target = add_tokenizer(make_tiny(tmp_path / "target"), words, special=["<end>"])
 
-    def draft_with(*tokenizer):
-        drafter = add_tokenizer(make_tiny(tmp_path / f"drafter{tokenizer[0][1]}"), *tokenizer)
-        return configure(
-            {"model": target, "skip_tokenizer_init": False}, method="volley", model=drafter
-        )
+    def token_map(drafter, *tokenizer):
+        engine = {"model": target, "skip_tokenizer_init": False}
+        config = configure(engine, method="volley", model=add_tokenizer(drafter, *tokenizer))
+        with mock.patch.object(startup.logger, "info") as log:
+            startup.announce(config, "CPU", "any kernels")
+        found = draft_spec.of(config.speculative_config).format.token_map
+        assert bool(found) == ("shares 30 tokens: 75% of the target's" in str(log.call_args_list))
+        return found
 
-    assert draft_with(words, ["<stop>", "<think>"]).speculative_config
+    swapped = ["w0", "w2", "w1", *words[3:]]
+    assert not token_map(make_tiny(tmp_path / "same"), words, ["<stop>", "<think>"])
+    assert token_map(make_tiny(tmp_path / "other"), swapped).inputs[:4].tolist() == [0, 2, 1, 3]
     with pytest.raises(ValueError, match=r"another tokenizer: 2 tokens.* 1, which is 'w2' to it"):
-        draft_with(["w0", "w2", "w1", *words[3:]])
+        token_map(heads.save(tmp_path / "head", *mlp()), swapped)
 
 
 def test_another_platform_gets_only_what_vllm_can_do(monkeypatch, configure):

@@ -24,6 +24,7 @@ class CpuPlatform(BasePlatform):
     speculator_traits = BasePlatform.speculator_traits._replace(
         draft_weights=("int8", "original"),
         is_synchronous=True,
+        verifies_cheaply=False,
         total_memory=lambda: memory.measure().total,
     )
     limits = limits

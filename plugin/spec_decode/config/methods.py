@@ -25,7 +25,7 @@ from vllm.v1.worker.gpu.spec_decode.suffix.config import SuffixSpeculatorConfig
 from ...checkpoints import check_path
 from .. import traits
 from ..values import Needs
-from . import formats, heads, kinds, ranks, vocabulary
+from . import candidates, formats, heads, kinds, ranks, vocabulary
 from . import spec as draft_spec
 from .head_settings import AUX_LAYERS
 from .spec import DraftSpec
@@ -56,6 +56,8 @@ class VolleyConfig(SpeculatorConfig):
     def configure(cls, spec: SpeculativeConfig) -> None:
         if spec.model is None and spec.custom_method == "mlp_speculator":
             raise ValueError('mlp_speculator needs a checkpoint. Add "model" to its config.')
+        if spec.model == candidates.AUTO:
+            spec.model = candidates.choose(spec.target_model_config)
         is_parallel, spec.parallel_drafting = spec.parallel_drafting, None
         found = _recognise(spec)
         # vLLM's configs carry this flag, but it is the checkpoint that decides.
@@ -139,7 +141,11 @@ class _CheckpointConfig(DraftModelSpeculatorConfig):
         found = draft_spec.of(spec)
         assert found.format
         found.format.fit_to(spec, found.options)
-        vocabulary.check(spec.target_model_config, spec.draft_model_config)
+        # A drafter that reads the target's features was trained on that target's tokens.
+        models = spec.target_model_config, spec.draft_model_config
+        found.format.token_map = vocabulary.match(
+            *models, may_differ=not found.needs.target_features
+        )
         _refuse_unsupported(spec)
 
     @classmethod

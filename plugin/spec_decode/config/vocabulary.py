@@ -1,8 +1,10 @@
-"""Checks that a token id means the same to the drafter as to the target."""
+"""Finds out whether a token id means the same to the drafter as to the target."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
+
+from .token_map import TokenMap, Vocabulary
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -14,39 +16,54 @@ MOST_PADDING = 0.002
 FIX = "Choose a drafter that was made for the target's tokenizer"
 
 
-def check(target: ModelConfig, draft: ModelConfig) -> None:
+def match(target: ModelConfig, draft: ModelConfig, *, may_differ: bool) -> TokenMap | None:
+    """None if the two have one tokenizer."""
     from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
     from vllm.transformers_utils.repo_utils import file_or_path_exists
 
-    if target.skip_tokenizer_init or not any(
-        file_or_path_exists(draft.model, name, draft.revision) for name in TOKENIZER_FILES
-    ):
+    def has(name: str) -> bool:
+        return file_or_path_exists(draft.model, name, draft.revision)
+
+    if target.skip_tokenizer_init or not any(map(has, TOKENIZER_FILES)):
         ours, theirs = target.get_vocab_size(), draft.get_vocab_size()
         if abs(ours - theirs) > MOST_PADDING * ours:
             raise ValueError(
                 f"The drafter has {theirs} tokens and the target has {ours}, so it seems to use "
-                f"another tokenizer. {FIX}. If the difference is only padding, give both models "
-                "their tokenizer files."
+                f"another tokenizer. {FIX}. Or, so that their tokens can be compared, give both "
+                "models their tokenizer files, and drop any --skip-tokenizer-init."
             )
-        return
+        return None
 
     theirs = get_tokenizer(
         draft.model,
-        tokenizer_mode=target.tokenizer_mode,
+        # Mistral's two formats spell the same tokens differently.
+        tokenizer_mode=target.tokenizer_mode if has("tekken.json") else "auto",
         trust_remote_code=target.trust_remote_code,
         revision=draft.revision,
     )
-    compare(cached_tokenizer_from_config(target), theirs)
+    ours = cached_tokenizer_from_config(target)
+    if not may_differ:
+        require_same(ours, theirs)
+    elif _difference(ours, theirs):
+        sizes = target.get_vocab_size(), draft.get_vocab_size()
+        return TokenMap.between(*map(Vocabulary, (ours, theirs), sizes))
+    return None
 
 
-def compare(target_tokenizer: Any, draft_tokenizer: Any) -> None:
+def require_same(target_tokenizer: Any, draft_tokenizer: Any) -> None:
+    if difference := _difference(target_tokenizer, draft_tokenizer):
+        raise ValueError(f"The drafter uses another tokenizer: {difference}. {FIX}.")
+
+
+def _difference(target_tokenizer: Any, draft_tokenizer: Any) -> str | None:
     ours, theirs = _ordinary_tokens(target_tokenizer), _ordinary_tokens(draft_tokenizer)
-    if differing := [i for i in sorted(ours.keys() & theirs.keys()) if ours[i] != theirs[i]]:
-        first = differing[0]
-        raise ValueError(
-            f"The drafter uses another tokenizer: {len(differing)} tokens differ, such as {first}, "
-            f"which is {theirs[first]!r} to it and {ours[first]!r} to the target. {FIX}."
-        )
+    if not (differing := [i for i in sorted(ours.keys() & theirs.keys()) if ours[i] != theirs[i]]):
+        return None
+    first = differing[0]
+    return (
+        f"{len(differing)} tokens differ, such as {first}, which is {theirs[first]!r} to it and "
+        f"{ours[first]!r} to the target"
+    )
 
 
 def _ordinary_tokens(tokenizer: Any) -> dict[int, str]:

@@ -6,6 +6,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
+from tests import respelled
 from tests.ascend.e2e import variants
 from tests.ascend.e2e.conftest import SIMULATED_NPU, simulated_npu_only
 from tests.e2e import counting, drafting, scripted, trained_heads
@@ -90,6 +91,15 @@ def test_graphs_give_the_cpus_answers_with_the_fewest_waits_and_updates(
             guesses = sum(len(guesses) for *_, guesses in steps)
             # In half precision a near tie can go either way.
             assert len(drafting.wrong_drafts(drafter, steps)) < 0.1 * guesses
+
+
+@pytest.mark.parametrize("kind", ["pard", pytest.param("sequential", marks=pytest.mark.long)])
+def test_a_drafter_with_another_tokenizer_runs_in_graphs(kind, check, tmp_path):
+    target, drafter, other = respelled.pair(tmp_path, drafting.KINDS[kind])
+    with npu_engine(target, speculative_config=volley(other), skip_tokenizer_init=False) as llm:
+        results, steps = drafting.watch(llm, PROMPTS[:4], greedy(COUNT))
+    check(target, PROMPTS[:4], tokens_of(results))
+    assert len(drafting.wrong_drafts(drafter, steps)) < 0.1 * sum(len(it) for *_, it in steps)
 
 
 @pytest.mark.parametrize(

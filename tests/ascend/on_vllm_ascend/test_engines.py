@@ -1,13 +1,16 @@
 """The vendor's platform, runner and attention, with Volley's drafts and without."""
 
+import shutil
+
 import numpy as np
 import pytest
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
+from tests import respelled
 from tests.ascend.e2e.conftest import SIMULATED_NPU, simulated_npu_only
 from tests.e2e import counting, drafting, scripted, trained_heads
-from tests.e2e.engines import counter, generate, greedy, tiny_engine, tokens_of, volley
+from tests.e2e.engines import counter, engine, generate, greedy, tiny_engine, tokens_of, volley
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -164,3 +167,12 @@ def test_a_hybrid_drafter_keeps_the_text(target, plain, tmp_path):
         results, steps = drafting.watch(llm, PROMPTS, greedy(LENGTH))
         assert tokens_of(results) == plain[0]
         assert len(drafting.wrong_drafts(drafter, steps)) < 5
+
+
+@pytest.mark.long
+def test_a_drafter_with_another_tokenizer_keeps_the_text(target, plain, tmp_path):
+    own = respelled.add_tokenizer(shutil.copytree(target, tmp_path / "target"))
+    other = respelled.shuffled(counting.pard(tmp_path / "pard"), tmp_path / "other")
+    with engine(own, speculative_config=volley(other), **ON_VENDOR) as llm:
+        assert tokens_of(generate(llm, PROMPTS, SEEDED)) == plain[1]
+        assert greedy_acceptance(llm, plain[0]) > 0.7

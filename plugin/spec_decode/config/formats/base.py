@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 
     from ..options import Options
+    from ..token_map import TokenMap
 
 # The package of the model classes that Volley supplies. vLLM imports them by name, in the workers.
 MODELS = "vllm_volley.spec_decode.worker.models"
@@ -57,6 +58,8 @@ class Format:
     # Fills the positions after a request's next token.
     mask_token_id = 0
     max_drafts: int | None = None
+    # Where its tokenizer is not the target's.
+    token_map: TokenMap | None = None
 
     def __init__(self, hf_config: Any) -> None:
         """Raises if the checkpoint has this format, but cannot be used."""

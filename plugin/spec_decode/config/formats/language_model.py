@@ -1,4 +1,4 @@
-"""Any causal language model with the target's tokenizer: one pass for each draft."""
+"""Any causal language model: one pass for each draft."""
 
 import copy
 from collections.abc import Collection

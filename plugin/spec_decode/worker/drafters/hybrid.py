@@ -97,7 +97,7 @@ class ParallelHybrid(Hybrid):
         if k > 1:
             limit, masks = (
                 self.loaded.max_model_len,
-                torch.full_like(first.next_tokens, passes.mask),
+                torch.full_like(first.next_tokens, passes.translation.mask),
             )
             positions = passes.sampled_positions(num_reqs)
             later = rows.next_pass(self.before_later_passes(first), masks, positions, limit)

@@ -135,7 +135,7 @@ class Trimmed(Sequential):
             first = len(draft.text) + len(draft.made) - 1
             places += [(draft.index, first + depth) for depth in range(1 + len(guessed))]
         indices, positions = np.array(places).T
-        logits = self.model.compute_logits(hidden)[:, : sampler.vocab_size]
+        logits = self.passes.logits(hidden)[:, : sampler.vocab_size]
         probabilities = logits.softmax(-1, torch.float32).numpy()
         is_sampled = sampler.temperature.numpy()[indices] > 0
         if is_sampled.any():

@@ -30,6 +30,7 @@ from ..sampling import DraftSampler
 from .graphs import DraftGraphs, Shape
 from .model import DraftModel
 from .rows import Rows
+from .translation import OtherTokens, SameTokens
 
 
 class Pass(NamedTuple):
@@ -66,7 +67,6 @@ class Passes:
     ) -> None:
         assert spec.format
         self.vllm, self.sampler, self.needs, self.drafter = model, sampler, spec.needs, drafter
-        self.mask = spec.format.mask_token_id
         settings = self.vllm.speculative_config
         self.context_len = settings.speculator_config.draft_context_len
         # Under the target's parallel config, a pass would wait for every data-parallel rank.
@@ -74,6 +74,10 @@ class Passes:
         self.config.parallel_config = settings.draft_parallel_config
 
         self.input_ids, self.positions = self.vllm.expanded_input_ids, self.vllm.expanded_positions
+        mask, token_map = spec.format.mask_token_id, spec.format.token_map
+        self.translation = SameTokens(mask, self.vllm.vocab_size)
+        if token_map:
+            self.translation = OtherTokens(mask, token_map, self.input_ids)
         self.source_rows = torch.zeros_like(self.input_ids)
         self.clamped_positions = torch.zeros_like(self.positions)
         # [requests, K]: where a pass leaves its drafts, until the next one.
@@ -153,8 +157,7 @@ class Passes:
     def profile(self, num_reqs: int, count: int) -> None:
         hidden = self._run_model(Pass(Shape(CUDAGraphMode.NONE, self.vllm.max_num_tokens, None)))
         positions = self.positions.new_zeros(num_reqs, count)
-        logits = self.vllm.model.compute_logits(hidden[positions.flatten()])
-        self.sampler.sample(logits, positions, 0)
+        self.sampler.sample(self.logits(hidden[positions.flatten()]), positions, 0)
 
     def run(self, rows: Rows, count: int, states: Sequence[Tensor] = ()) -> None:
         """Makes `count` drafts a request."""
@@ -229,7 +232,7 @@ class Passes:
                 rows.source_starts,
                 rows.num_kept,
                 rows.next_tokens,
-                self.mask,
+                self.translation.mask,
                 int(self.needs.reads_ahead),
                 self.vllm.block_tables.input_block_tables[group_id],
                 block_size,
@@ -257,9 +260,12 @@ class Passes:
         # Counted on from the first, since a row that is repeated must not repeat its noise.
         ahead = int(self.needs.reads_ahead)
         depths = torch.arange(ahead, ahead + count, device=rows.device)
-        logits = self.vllm.model.compute_logits(hidden[rows])
         positions = self.positions[rows[::count], None] + depths
-        return self.sampler.sample(logits, positions, first)
+        return self.sampler.sample(self.logits(hidden[rows]), positions, first)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """By the target's tokens."""
+        return self.translation.logits(self.vllm.model.compute_logits(hidden))
 
     def advance(self, ready: Pass, tokens: Tensor) -> None:
         """Moves a pass of one row a request on to `tokens`, as `rows.next_pass` and `run` would."""
@@ -280,9 +286,8 @@ class Passes:
     def _run_model(self, ready: Pass) -> Tensor:
         """A piecewise graph needs the model's arguments in buffers that never move, too."""
         num_rows, model = ready.shape.num_tokens, self.vllm.model
-        tokens, positions = self.input_ids[:num_rows], self.positions[:num_rows]
-        # A prompt may hold ids that the drafter lacks: the target's padding, or an image's places.
-        tokens.clamp_(max=self.vllm.vocab_size - 1)
+        tokens = self.translation.inputs(self.input_ids[:num_rows])
+        positions = self.positions[:num_rows]
         if self.context_len is not None:
             clamped = self.clamped_positions[:num_rows]
             positions = torch.clamp(positions, max=self.context_len - 1, out=clamped)

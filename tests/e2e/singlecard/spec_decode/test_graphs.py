@@ -3,6 +3,7 @@
 import pytest
 from vllm import SamplingParams
 
+from tests import respelled
 from tests.e2e import graphs
 from tests.e2e.drafting import KINDS, K, watch, wrong_drafts
 from tests.e2e.engines import (
@@ -10,6 +11,7 @@ from tests.e2e.engines import (
     SMALL,
     acceptance,
     counter,
+    engine,
     generate,
     generate_together,
     greedy,
@@ -40,6 +42,18 @@ def use_graphs():
         llm.collective_rpc("rehearse_start_up")
 
     return use_graphs
+
+
+@pytest.mark.parametrize("kind", ["sequential", "pard"])
+def test_graphs_hold_a_drafter_with_another_tokenizer(kind, use_graphs, plain, tmp_path):
+    target, drafter, other = respelled.pair(tmp_path, KINDS[kind])
+    prompts, params = tiny_prompts([3, 16, 40]), [greedy(count) for count in (20, 16, 12)]
+    answers = tokens_of(generate(plain, prompts, params))
+    with engine(target, speculative_config=volley(other, K, draft_weights="original")) as llm:
+        use_graphs(llm)
+        results, steps = watch(llm, prompts, params, answers)
+        assert tokens_of(results) == answers
+        assert not wrong_drafts(drafter, steps)
 
 
 @pytest.mark.parametrize("kind", ["sequential", "pard", "p-eagle", "pard-2"])

@@ -1,0 +1,99 @@
+"""Maps the tokens of two tokenizers to each other, so that any model can draft for any target.
+
+The drafter reads one token for each of the target's. So the two keep the same positions, and block
+tables, prefix caching and graphs work as they do with one tokenizer.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from vllm.utils.mistral import is_mistral_tokenizer
+
+NONE = -1
+# How chat templates spell the start and the end of a turn, likeliest first.
+STARTS = "<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|start_of_role|>", "<|start|>"
+ENDS = "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|return|>", "<|eot|>"
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        """size: the rows of the model's embedding, which may have padding."""
+        names = {token: name for name, token in tokenizer.get_vocab().items() if token < size}
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        special = {*tokenizer.all_special_ids, *(it for it in added if added[it].special)}
+        self.size = size
+        self.special = {name: token for token, name in names.items() if token in special}
+        # Bytes, since byte-level BPE and SentencePiece spell the same text differently.
+        self.texts = {
+            token: text
+            for token, text in zip(range(size), _bytes_of(tokenizer), strict=False)
+            if text and token not in special
+        }
+        # SentencePiece also has a token for each byte, which it uses only where no other fits.
+        spares = [it for it in self.texts if re.fullmatch("<0x..>", names.get(it, ""))]
+        self.ids = {self.texts[token]: token for token in spares}
+        self.ids |= {self.texts[token]: token for token in sorted(self.texts.keys() - spares)}
+        # By role. The first of each is the one to use.
+        self.roles: list[list[Any]] = [
+            [it for it in tokens if it in names]
+            for tokens in (
+                [*map(self.special.get, STARTS), tokenizer.bos_token_id],
+                [*map(self.special.get, ENDS), tokenizer.eos_token_id],
+            )
+        ]
+
+    def first_of(self, texts: Iterable[bytes]) -> int:
+        return next((self.ids[text] for text in texts if text in self.ids), NONE)
+
+    def special_in(self, other: "Vocabulary") -> Iterator[tuple[int, int]]:
+        """Each special token that has a match, by spelling and then by role, which prevails."""
+        for name in self.special.keys() & other.special.keys():
+            yield self.special[name], other.special[name]
+        for own, others in zip(self.roles, other.roles, strict=True):
+            yield from ((token, others[0]) for token in own if others)
+
+
+class TokenMap(NamedTuple):
+    # By the target's token: the drafter's that is read in its place, and the one whose logit it
+    # takes, or NONE.
+    inputs: np.ndarray
+    outputs: np.ndarray
+    # By the drafter's token: the longest of the target's that it starts with, or NONE.
+    starts: np.ndarray
+
+    @classmethod
+    def between(cls, target: Vocabulary, draft: Vocabulary) -> "TokenMap":
+        inputs, outputs = np.full((2, target.size), NONE, np.int32)
+        starts = np.full(draft.size, NONE, np.int32)
+        for token, text in target.texts.items():
+            # What comes next depends most on how a token ends.
+            inputs[token] = draft.first_of(text[it:] for it in range(len(text)))
+        for text in target.ids.keys() & draft.ids.keys():
+            outputs[target.ids[text]] = draft.ids[text]
+        for token, text in draft.texts.items():
+            starts[token] = target.first_of(text[:it] for it in range(len(text), 0, -1))
+        for token, match in draft.special_in(target):
+            starts[token] = match
+        for token, match in target.special_in(draft):
+            inputs[token], outputs[token] = match, match if starts[match] == token else NONE
+        inputs[inputs == NONE] = draft.ids.get(b"\n", 0)
+        return cls(inputs, outputs, starts)
+
+    def describe(self) -> str:
+        shared = int((self.outputs != NONE).sum())
+        return (
+            f"another tokenizer, which shares {shared:,} tokens: "
+            f"{shared / len(self.inputs):.0%} of the target's and "
+            f"{shared / len(self.starts):.0%} of its own"
+        )
+
+
+def _bytes_of(tokenizer: Any) -> list[bytes]:
+    import xgrammar
+
+    if is_mistral_tokenizer(tokenizer):
+        spelling = xgrammar.VocabType["RAW" if tokenizer.is_tekken else "BYTE_FALLBACK"]
+        return xgrammar.TokenizerInfo(tokenizer.vocab, spelling).decoded_vocab
+    return xgrammar.TokenizerInfo.from_huggingface(tokenizer, stop_token_ids=[0]).decoded_vocab
