@@ -50,7 +50,7 @@ def findings(target, draft=None, tensor_parallel_size=1, data_parallel_size=1, f
     from vllm_volley.cli import fit  # It imports vLLM's runner, which must follow the stubs.
 
     sizes = {"tensor_parallel_size": tensor_parallel_size, "data_parallel_size": data_parallel_size}
-    given = {"target": target, "draft": draft, "max_model_len": None, "engine_flags": flags}
+    given = {"target": target, "draft": draft, "max_model_len": None, "engine_flags": [*flags]}
     return list(fit.check(Namespace(**given, **sizes)))
 
 

@@ -161,7 +161,7 @@ def test_a_request_past_a_limit_of_the_worker_gets_a_400_and_the_one_beside_it_c
 @pytest.mark.parametrize(
     ("backend", "message"),
     [
-        ("gpu", "VOLLEY_BACKEND='gpu' is not a known value.*auto, ascend, cuda, cpu, off"),
+        ("gpu", "VOLLEY_BACKEND='gpu' is not a known.*auto, vllm-ascend, ascend, cuda, cpu, off"),
         ("ascend", "VOLLEY_BACKEND=ascend cannot start.*cpu, off|ascend backend is tested on"),
     ],
 )
