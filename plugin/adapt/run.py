@@ -1,7 +1,5 @@
 """`volley adapt`, from a data file to a checkpoint."""
 
-import json
-import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ from rich.table import Column, Table
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
+from ..advice import serve_command
 from ..conversations import Contents
 from ..spec_decode.config import vocabulary
 from . import answers, checkpoint, examples, training
@@ -160,7 +159,4 @@ def _report(job: Job, before: list[float], after: list[float], held_out: list[Ex
         "model": str(job.out.resolve()),
         "num_speculative_tokens": job.num_drafts,
     }
-    command = ["vllm", "serve", job.target, *job.engine_flags]
-    print(
-        f"\nServe it with:\n  {shlex.join([*command, '--speculative-config', json.dumps(config)])}"
-    )
+    print(f"\nServe it with:\n  {serve_command(job.target, job.engine_flags, config)}")

@@ -1,11 +1,10 @@
 """A bench report as a table and as a plot. docs/reference/commands.md has its fields."""
 
 import io
-import json
-import shlex
 import statistics
 from typing import Any
 
+from ..advice import serve_command
 from .verdict import MOSTLY_PLAIN, WORTHWHILE
 
 FORMAT = 1
@@ -24,10 +23,6 @@ Report = dict[str, Any]
 
 def recommend(spec: dict[str, Any], loads: list[dict[str, Any]]) -> dict[str, Any] | None:
     return spec if any(load["verdict"] == "faster" for load in loads) else None
-
-
-def serve_command(target: str, flags: list[str], spec: dict[str, Any]) -> str:
-    return shlex.join(["vllm", "serve", target, *flags, "--speculative-config", json.dumps(spec)])
 
 
 def ranked(reports: list[Report]) -> Report:

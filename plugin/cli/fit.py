@@ -17,9 +17,9 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from .. import runtime
+from ..advice import serve_command
 from ..backends.base.quantization.config import stored_bytes
 from ..backends.cpu import memory
-from ..bench.report import serve_command
 from ..spec_decode.config import candidates, heads
 from ..spec_decode.config import spec as draft_spec
 from ..spec_decode.worker import weights

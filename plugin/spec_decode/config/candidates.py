@@ -40,7 +40,7 @@ class Candidate(NamedTuple):
     what: str
 
     @property
-    def is_downloaded(self) -> bool:
+    def needs_download(self) -> bool:
         return "/" in self.model
 
 
@@ -100,13 +100,13 @@ def choose(target: ModelConfig) -> str:
         if not (obstacle := _obstacle(candidate, target)):
             break
         logger.info("Passing over the drafter %s, since %s.", candidate.model, obstacle)
-    licence = f" Its licence: {_licence(candidate.model)}." if candidate.is_downloaded else ""
+    licence = f" Its licence: {_licence(candidate.model)}." if candidate.needs_download else ""
     logger.info('"auto" chose "%s", %s.%s', candidate.model, candidate.what, licence)
     return candidate.model
 
 
 def _obstacle(candidate: Candidate, target: ModelConfig) -> str | None:
-    if not candidate.is_downloaded:
+    if not candidate.needs_download:
         return None
     if not (config := get_hf_file_to_dict("config.json", candidate.model)):
         return "it cannot be downloaded here"
