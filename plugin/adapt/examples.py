@@ -19,11 +19,14 @@ TOO_FEW = (
 class Example(NamedTuple):
     prompt: list[int]
     answer: list[int]
+    # The places in the answer whose token only stands in for one that the drafter cannot give.
+    stand_ins: frozenset[int] = frozenset()
 
     def clipped(self, max_tokens: int, context_len: int) -> "Example":
         """The end of the prompt, and the start of the answer."""
         answer = self.answer[: min(max_tokens, context_len // 2)]
-        return Example(self.prompt[-min(MAX_PROMPT, context_len - len(answer)) :], answer)
+        prompt = self.prompt[-min(MAX_PROMPT, context_len - len(answer)) :]
+        return self._replace(prompt=prompt, answer=answer)
 
 
 def split(

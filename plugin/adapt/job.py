@@ -12,10 +12,10 @@ from ..conversations import Contents
 
 FORMAT = 1
 # The share of --minutes in which answers may be collected. More gives more examples, and less
-# time to learn them.
-COLLECTING_SHARE = 0.25
+# time to learn them. A sequential drafter learns each one much sooner.
+COLLECTING_SHARE, SEQUENTIAL_SHARE = 0.25, 0.7
 # What the training state depends on, but the target's answers do not.
-TRAINING_ONLY = "DRAFT", "--drafts"
+TRAINING_ONLY = "DRAFT", "--drafts", "--sequential"
 # A job.json with no "reader" was left by Volley 0.1.0, which knew only these formats and fields.
 READER = 2
 FIRST_FORMATS = {"text", "json"}
@@ -36,6 +36,7 @@ class Job(NamedTuple):
     engine_flags: Sequence[str] = ()
     # What those flags say about the target's files and context, by vLLM's argument names.
     target_settings: Mapping[str, Any] = {}
+    is_sequential: bool = False
 
     @property
     def work(self) -> Path:
@@ -64,7 +65,7 @@ class Job(NamedTuple):
     @property
     def collecting_budget(self) -> float:
         """In seconds. Training gets the rest, and whatever collecting does not use."""
-        return 60 * self.minutes * COLLECTING_SHARE
+        return 60 * self.minutes * (SEQUENTIAL_SHARE if self.is_sequential else COLLECTING_SHARE)
 
     @contextmanager
     def claimed(self, data: Contents) -> Iterator[None]:
@@ -108,6 +109,7 @@ class Job(NamedTuple):
             "--target": self.target,
             "--data": f"a file with SHA-256 {digest}",
             "--drafts": self.num_drafts,
+            "--sequential": "given" if self.is_sequential else None,
             "--max-tokens": self.max_tokens,
             "--revision": self.target_settings.get("revision"),
             "--tokenizer": self.target_settings.get("tokenizer"),

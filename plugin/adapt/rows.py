@@ -1,7 +1,8 @@
 """PARD's training layout (arXiv:2504.18583): the draft passes of a whole answer, as one pass.
 
 The row at depth d and position p sees the real tokens up to p - d, its anchor, and that anchor's
-masks up to itself. It predicts token p + 1. Real tokens have depth 0.
+masks up to itself. It predicts token p + 1. Real tokens have depth 0, and a sequential drafter
+has no others.
 """
 
 import random
@@ -14,6 +15,7 @@ from .examples import Example
 
 # Depth d keeps a share max(KEEP_RATE ** d, MIN_KEPT) of its rows, as in the paper. Lower is faster.
 KEEP_RATE, MIN_KEPT = 0.7, 0.2
+NO_LABEL = -1
 
 
 class Rows(NamedTuple):
@@ -46,4 +48,5 @@ def lay_out(example: Example, num_drafts: int, mask_token: int, rng: random.Rand
     positions, depths = torch.tensor(places).T
     tokens = torch.tensor(text)
     inputs = torch.where(depths == 0, tokens[positions], mask_token)
+    tokens[[len(example.prompt) + place for place in example.stand_ins]] = NO_LABEL
     return Rows(inputs, positions, depths, tokens[positions + 1])

@@ -72,7 +72,8 @@ def _bench(parser: argparse.ArgumentParser) -> None:
 def _adapt(parser: argparse.ArgumentParser) -> None:
     parser.epilog = ENGINE_FLAGS
     add = parser.add_argument
-    add("draft", metavar="DRAFT", help="a small model with the target's tokenizer")
+    add("draft", metavar="DRAFT", help="a small language model")
+    add("--sequential", action="store_true", help="tune it as it is, and not as a parallel drafter")
     add("--target", required=True, help="the model that it will draft for")
     add("--data", required=True, type=Path, metavar="FILE", help="prompts, with or without answers")
     add("--out", required=True, type=Path, metavar="FOLDER", help="new, or unfinished to resume")
@@ -84,7 +85,7 @@ def _adapt(parser: argparse.ArgumentParser) -> None:
 COMMANDS = {
     "doctor": (_doctor, "check the installation, the kernels, and whether two models fit"),
     "bench": (_bench, "measure whether speculation helps a model on this machine"),
-    "adapt": (_adapt, "turn a small model into a parallel drafter for a target"),
+    "adapt": (_adapt, "train a small model to draft for a target"),
 }
 
 

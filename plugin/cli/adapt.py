@@ -27,7 +27,7 @@ FULL_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 def run(args: argparse.Namespace) -> int:
     given = args.draft, args.target, args.data, args.out, args.minutes, args.num_drafts
-    job = Job(*given, args.max_tokens, engine.flags_of(args))
+    job = Job(*given, args.max_tokens, engine.flags_of(args), is_sequential=args.sequential)
     job.check_folder()
     data = conversations.load(job.data)
     if missing := [name for name in ("transformers", "peft", "accelerate") if not find_spec(name)]:

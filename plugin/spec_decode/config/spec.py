@@ -10,6 +10,7 @@ from . import ranks
 from .formats import Format
 from .kinds import Kind
 from .options import Options, refuse_unsupported
+from .own_tokens import suits_own_tokens
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
@@ -22,14 +23,26 @@ class DraftSpec(NamedTuple):
     drafter: str
     needs: Needs
     options: Options
-    # Whether the drafter decides each draft's length, within the planner's K.
-    trims: bool
+    # Whether the host may read each of the drafter's passes, and decide what follows it.
+    reads_passes: bool
     # None where drafts are copied from text, or one of vLLM's speculators loads the checkpoint.
     format: Format | None
 
     @property
     def has_weights(self) -> bool:
         return self.needs.kv_cache or self.needs.target_features
+
+    @property
+    def trims(self) -> bool:
+        """Whether the drafter decides each draft's length, within the planner's K."""
+        return self.reads_passes and self.options.adaptive
+
+    @property
+    def has_own_positions(self) -> bool:
+        """Whether the drafter reads the text in its own tokens, which are not the target's."""
+        if not (self.reads_passes and self.format and self.format.token_map):
+            return False
+        return suits_own_tokens(self.format.config)
 
 
 def make(
@@ -42,17 +55,15 @@ def make(
         checkpoint, kind = source, source.choose_kind(options)
     else:
         checkpoint, kind = None, source
-    trims = (
+    reads_passes = (
         kind.needs.can_trim
-        and options.adaptive
         # Under the other rules, what is drafted decides the text.
         and options.acceptance == "exact"
-        # The host reads each pass's result.
         and traits.of_platform().is_synchronous
         # The shards of a drafter could disagree on when to stop.
         and not (checkpoint and ranks.is_sharded(config))
     )
-    config.volley_spec = DraftSpec(name, *kind, options, trims, checkpoint)
+    config.volley_spec = DraftSpec(name, *kind, options, reads_passes, checkpoint)
     return config.volley_spec
 
 

@@ -1,29 +1,34 @@
 """Maps the tokens of two tokenizers to each other, so that any model can draft for any target.
 
-The drafter reads one token for each of the target's. So the two keep the same positions, and block
-tables, prefix caching and graphs work as they do with one tokenizer.
+By a `TokenMap` the drafter reads one token for each of the target's. So the two keep the same
+positions, and block tables, prefix caching and graphs work as they do with one tokenizer. Where the
+host may read each pass, a sequential drafter does better with the text in its own tokens: see
+`own_tokens.py`.
 """
 
+import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from vllm.utils.mistral import is_mistral_tokenizer
 
 NONE = -1
+# In a drafter's config: the bytes, in hex, of the last rows of its embedding. `volley adapt` adds
+# them for tokens of the target's that its tokenizer lacks.
+ADDED_TOKENS = "volley_added_tokens"
 # How chat templates spell the start and the end of a turn, likeliest first.
 STARTS = "<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|start_of_role|>", "<|start|>"
 ENDS = "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|return|>", "<|eot|>"
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int) -> None:
+    def __init__(self, tokenizer: Any, size: int, added_rows: Sequence[str] = ()) -> None:
         """size: the rows of the model's embedding, which may have padding."""
         names = {token: name for name, token in tokenizer.get_vocab().items() if token < size}
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {*tokenizer.all_special_ids, *(it for it in added if added[it].special)}
-        self.size = size
+        self.tokenizer, self.size = tokenizer, size
         self.special = {name: token for token, name in names.items() if token in special}
         # Bytes, since byte-level BPE and SentencePiece spell the same text differently.
         self.texts = {
@@ -31,6 +36,7 @@ class Vocabulary:
             for token, text in zip(range(size), _bytes_of(tokenizer), strict=False)
             if text and token not in special
         }
+        self.texts |= dict(enumerate(map(bytes.fromhex, added_rows), size - len(added_rows)))
         # SentencePiece also has a token for each byte, which it uses only where no other fits.
         spares = [it for it in self.texts if re.fullmatch("<0x..>", names.get(it, ""))]
         self.ids = {self.texts[token]: token for token in spares}
@@ -43,6 +49,26 @@ class Vocabulary:
                 [*map(self.special.get, ENDS), tokenizer.eos_token_id],
             )
         ]
+        self.split = functools.lru_cache(1 << 16)(self._split)
+
+    def _split(self, text: bytes) -> tuple[int, ...]:
+        """The tokens that spell `text`, less any byte that no token does."""
+        tokens = self.tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False)
+        if b"".join(self.texts.get(it, b"") for it in tokens) == text:
+            return tuple(tokens)
+        # It is not whole UTF-8, or the tokenizer has added a space. The longest matches will do.
+        tokens = []
+        while text:
+            token = self.first_of(text[:it] for it in range(len(text), 0, -1))
+            tokens += [token] * (token != NONE)
+            text = text[len(self.texts.get(token, b"?")) :]
+        return tuple(tokens)
+
+    def join(self, last: int, text: bytes) -> tuple[int, ...]:
+        """What the token `last` becomes when `text` follows it."""
+        if last in self.texts:
+            return self.split(self.texts[last] + text)
+        return last, *self.split(text)
 
     def first_of(self, texts: Iterable[bytes]) -> int:
         return next((self.ids[text] for text in texts if text in self.ids), NONE)
@@ -93,7 +119,8 @@ class TokenMap(NamedTuple):
 def _bytes_of(tokenizer: Any) -> list[bytes]:
     import xgrammar
 
-    if is_mistral_tokenizer(tokenizer):
+    # vLLM marks its wrapper so. Its own test would import vLLM into `volley adapt`.
+    if getattr(tokenizer, "IS_MISTRAL_TOKENIZER", False):
         spelling = xgrammar.VocabType["RAW" if tokenizer.is_tekken else "BYTE_FALLBACK"]
         return xgrammar.TokenizerInfo(tokenizer.vocab, spelling).decoded_vocab
     return xgrammar.TokenizerInfo.from_huggingface(tokenizer, stop_token_ids=[0]).decoded_vocab

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .token_map import TokenMap, Vocabulary
+from .token_map import ADDED_TOKENS, TokenMap, Vocabulary
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -18,13 +18,7 @@ FIX = "Choose a drafter that was made for the target's tokenizer"
 
 def match(target: ModelConfig, draft: ModelConfig, *, may_differ: bool) -> TokenMap | None:
     """None if the two have one tokenizer."""
-    from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
-    from vllm.transformers_utils.repo_utils import file_or_path_exists
-
-    def has(name: str) -> bool:
-        return file_or_path_exists(draft.model, name, draft.revision)
-
-    if target.skip_tokenizer_init or not any(map(has, TOKENIZER_FILES)):
+    if target.skip_tokenizer_init or not any(_has(draft, it) for it in TOKENIZER_FILES):
         ours, theirs = target.get_vocab_size(), draft.get_vocab_size()
         if abs(ours - theirs) > MOST_PADDING * ours:
             raise ValueError(
@@ -34,28 +28,44 @@ def match(target: ModelConfig, draft: ModelConfig, *, may_differ: bool) -> Token
             )
         return None
 
-    theirs = get_tokenizer(
+    tokenizers = _tokenizers(target, draft)
+    if not (differing := difference(*tokenizers)):
+        return None
+    if not may_differ:
+        raise ValueError(f"The drafter uses another tokenizer: {differing}. {FIX}.")
+    return TokenMap.between(*of_both(target, draft, tokenizers))
+
+
+def of_both(
+    target: ModelConfig, draft: ModelConfig, tokenizers: tuple[Any, Any] | None = None
+) -> tuple[Vocabulary, Vocabulary]:
+    ours, theirs = tokenizers or _tokenizers(target, draft)
+    added_rows = getattr(draft.hf_config, ADDED_TOKENS, ())
+    return (
+        Vocabulary(ours, target.get_vocab_size()),
+        Vocabulary(theirs, draft.get_vocab_size(), added_rows),
+    )
+
+
+def _has(model: ModelConfig, name: str) -> bool:
+    from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+    return file_or_path_exists(model.model, name, model.revision)
+
+
+def _tokenizers(target: ModelConfig, draft: ModelConfig) -> tuple[Any, Any]:
+    from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
+
+    return cached_tokenizer_from_config(target), get_tokenizer(
         draft.model,
         # Mistral's two formats spell the same tokens differently.
-        tokenizer_mode=target.tokenizer_mode if has("tekken.json") else "auto",
+        tokenizer_mode=target.tokenizer_mode if _has(draft, "tekken.json") else "auto",
         trust_remote_code=target.trust_remote_code,
         revision=draft.revision,
     )
-    ours = cached_tokenizer_from_config(target)
-    if not may_differ:
-        require_same(ours, theirs)
-    elif _difference(ours, theirs):
-        sizes = target.get_vocab_size(), draft.get_vocab_size()
-        return TokenMap.between(*map(Vocabulary, (ours, theirs), sizes))
-    return None
 
 
-def require_same(target_tokenizer: Any, draft_tokenizer: Any) -> None:
-    if difference := _difference(target_tokenizer, draft_tokenizer):
-        raise ValueError(f"The drafter uses another tokenizer: {difference}. {FIX}.")
-
-
-def _difference(target_tokenizer: Any, draft_tokenizer: Any) -> str | None:
+def difference(target_tokenizer: Any, draft_tokenizer: Any) -> str | None:
     ours, theirs = _ordinary_tokens(target_tokenizer), _ordinary_tokens(draft_tokenizer)
     if not (differing := [i for i in sorted(ours.keys() & theirs.keys()) if ours[i] != theirs[i]]):
         return None

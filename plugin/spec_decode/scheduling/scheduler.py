@@ -7,6 +7,7 @@ import contextlib
 import copy
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
@@ -19,7 +20,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from ...runtime import logger
 from .. import traits, transport
-from ..config import graph_sizes, kinds, ranks, spec
+from ..config import graph_sizes, kinds, own_tokens, ranks, spec
 from ..config.options import switched_off
 from ..values import DraftCost, DraftPlan, Drafts
 from .answers import Answers
@@ -103,12 +104,24 @@ class Scheduler(Base):
             drafts_in_lockstep=needs.joins_collectives and ranks.share_experts(settings),
         )
         group_ids = list(groups)
+        for index in group_ids if self.spec and self.spec.has_own_positions else ():
+            self._add_draft_positions(self.kv_cache_manager.coordinator.single_type_managers[index])
 
         def block_ids(request_id: str, group: int, part: slice) -> list[int]:
             blocks = self.kv_cache_manager.get_blocks(request_id).blocks[group_ids[group]]
             return [block.block_id for block in blocks[part]]
 
         return Planner(setup, DraftKV([group.block_size for group in groups.values()], block_ids))
+
+    def _add_draft_positions(self, manager: Any) -> None:
+        """vLLM gives all requests the same room to look ahead, and this drafter needs a share."""
+
+        def with_room(method: Any, request_id: str, count: int, *args: Any, **kwargs: Any) -> Any:
+            count = min(own_tokens.num_positions(count), self.max_model_len)
+            return method(request_id, count, *args, **kwargs)
+
+        manager.get_num_blocks_to_allocate = partial(with_room, manager.get_num_blocks_to_allocate)
+        manager.allocate_new_blocks = partial(with_room, manager.allocate_new_blocks)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         for request in self.running:

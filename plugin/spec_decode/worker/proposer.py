@@ -24,6 +24,7 @@ from .drafters.copying import Copying
 from .drafters.fused import FusedParallel
 from .drafters.hybrid import Hybrid, ParallelHybrid
 from .drafters.parallel import Parallel, ParallelHead
+from .drafters.retokenized import Retokenized
 from .drafters.sequential import Sequential
 from .drafters.stateless import Stateless
 from .drafters.trimmed import Trimmed
@@ -197,6 +198,8 @@ class ModelProposer(OwnProposer, DraftModel):
         if found.needs.target_features:
             self._follow_rotation(self.model, target_model)
         drafter = Trimmed if found.trims else MODEL_DRAFTERS[found.drafter]
+        if found.has_own_positions:
+            drafter = Retokenized
         self.drafter = drafter(self.parts._replace(model=self, sampler=self.sampler))
 
     @property

@@ -25,7 +25,10 @@ def announce(config: VllmConfig, backend: str, kernels: str) -> None:
         k = f"K {'up to' if options.adaptive else '='} {config.num_speculative_tokens}"
         parts += [drafter, k, f"{options.acceptance} acceptance"]
         if found.format and found.format.token_map:
-            logger.info("The drafter has %s.", found.format.token_map.describe())
+            reads = "the text in its own tokens" if found.has_own_positions else "one for one"
+            logger.info(
+                "The drafter has %s. It reads %s.", found.format.token_map.describe(), reads
+            )
         if not has_weights and heads.num_mtp_modules(config.model_config):
             logger.info('The target has an MTP head. To draft with it, set "model" to "mtp".')
     logger.info("Volley: %s.", ", ".join(parts))

@@ -1,5 +1,6 @@
 """Ends each draft where one more token would not repay its cost. It needs no torch or vLLM."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -56,6 +57,14 @@ class Trimmer:
             self.num_verified += 1
         else:
             draft.room = 0
+
+    def retract(self, draft: Draft) -> None:
+        """Takes back the last token of a draft that has not ended."""
+        del draft.made[-1], draft.bins[-1]
+        draft.chance = math.prod(self.chances[place] for place in draft.bins)
+        draft.length -= 1
+        draft.room += 1
+        self.num_verified -= 1
 
     def end_those_not_worth_a_pass(self, drafts: Sequence[Draft]) -> None:
         cost = self.costs.verification[self.num_verified]

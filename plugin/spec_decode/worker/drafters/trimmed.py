@@ -4,13 +4,14 @@ Where a text repeats, a pass is also fed what followed last time. Each such gues
 would have drafted itself saves a pass, so guesses change the drafts' cost and never the drafts.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...values import DraftCost, DraftPlan, Drafts
+from ...values import DraftCost, DraftPlan, Drafts, MarginalCosts
 from ..sources import matching
 from ..step import DraftContext
 from ..trimming import Draft, Trimmer, bin_of
@@ -25,14 +26,16 @@ FREE_TOKENS = 5
 @dataclass(kw_only=True)
 class ModelDraft(Draft):
     index: int
-    # The text ends with the next token. The drafter has KV for its first `num_fed` tokens.
+    # These are in the drafter's tokens. The text ends with the next token, and then comes what the
+    # drafter has said. It has KV for the first `num_fed` of all those.
     text: np.ndarray
+    said: list[int] = field(default_factory=list)
     num_fed: int
 
     def unfed(self) -> list[int]:
         """Without room, the next token can wait for the next step."""
-        if self.made:
-            return self.made[-1:] if self.room else []
+        if self.said:
+            return self.said[-1:] if self.room else []
         return self.text[self.num_fed : None if self.room else -1].tolist()
 
 
@@ -53,13 +56,18 @@ class Trimmed(Sequential):
         self.catch_up(context, plan)
         if is_fed := context.batch.has_prefill:
             self.draft_tokens(context, plan._replace(num_drafts=0))
-        drafts, num_passes, num_made = self._begin(context, plan, is_fed), int(is_fed), 0
-        self.trimmer.begin(plan.costs)
+        drafts = self._begin(context, plan, is_fed)
+        num_passes, num_made = self.complete(drafts, plan.costs)
+        self.last.update((it.index, it) for it in drafts if it.made)
+        return collect(drafts, context, plan, DraftCost(num_passes + is_fed, num_made))
+
+    def complete(self, drafts: Sequence[ModelDraft], costs: MarginalCosts) -> DraftCost:
+        num_passes = num_made = 0
+        self.trimmer.begin(costs)
         while any(it.unfed() for it in drafts):
             num_passes, num_made = num_passes + 1, num_made + self._extend(drafts)
             self.trimmer.end_those_not_worth_a_pass(drafts)
-        self.last.update((it.index, it) for it in drafts if it.made)
-        return collect(drafts, context, plan, DraftCost(num_passes, num_made))
+        return DraftCost(num_passes, num_made)
 
     def _begin(self, context: DraftContext, plan: DraftPlan, is_fed: bool) -> list[ModelDraft]:
         """is_fed: whether the drafter has taken in the tokens that this step kept."""
@@ -76,10 +84,10 @@ class Trimmed(Sequential):
             drafts.append(ModelDraft(room, index=index, text=text, num_fed=num_fed))
         return drafts
 
-    def _extend(self, drafts: list[ModelDraft]) -> int:
+    def _extend(self, drafts: Sequence[ModelDraft]) -> int:
         """Makes one pass. Returns how many tokens it sampled."""
         inputs, active = [it.unfed() for it in drafts], [it for it in drafts if it.room]
-        guesses = self._guess(active, sum(map(len, inputs)))
+        guesses = self.guess(active, sum(map(len, inputs)))
         rows: list[int] = []
         remaining, end = iter(guesses), 0
         for draft, tokens in zip(drafts, inputs, strict=True):
@@ -91,26 +99,29 @@ class Trimmed(Sequential):
         hidden = self.passes.run_from_host([it.num_fed for it in drafts], inputs)
         for draft, tokens in zip(drafts, inputs, strict=True):
             draft.num_fed += len(tokens)
-        if not active:
-            return 0
+        if active:
+            self.say(self.passes.logits(hidden[rows]), active, guesses)
+        for draft in active:  # The KV of a wrong guess is overwritten. The last token has none yet.
+            draft.num_fed = len(draft.text) + len(draft.said) - 1
+        return len(rows)
 
-        results = iter(self._sample(hidden[rows], active, guesses))
-        for draft, guessed in zip(active, guesses, strict=True):
+    def say(self, logits: Tensor, drafts: list[ModelDraft], guesses: list[list[int]]) -> None:
+        """Adds a token to each draft, and one more for each right guess. Each has a row."""
+        results = iter(self._sample(logits, drafts, guesses))
+        for draft, guessed in zip(drafts, guesses, strict=True):
             own = [next(results) for _ in range(1 + len(guessed))]
             for (token, place), guess in zip(own, [*guessed, None], strict=True):
+                draft.said.append(token)
                 # The first is always verified, since the planner judges the drafter by it.
                 self.trimmer.extend(draft, token, place, at_any_cost=not draft.made)
                 if token != guess or not draft.room:
                     break
-            # The KV of a wrong guess is overwritten, and the last token has none yet.
-            draft.num_fed = len(draft.text) + len(draft.made) - 1
-        return len(rows)
 
-    def _guess(self, drafts: list[ModelDraft], num_tokens: int) -> list[list[int]]:
+    def guess(self, drafts: list[ModelDraft], num_tokens: int) -> list[list[int]]:
         """What to feed after each draft, in a pass that has `num_tokens` without the guesses."""
         if not (self.options.copy_repeats and drafts):
             return [[] for _ in drafts]
-        texts = [np.append(it.text[-matching.WINDOW :], it.made) for it in drafts]
+        texts = [np.append(it.text[-matching.WINDOW :], it.said) for it in drafts]
         padded = np.full((len(texts), max(map(len, texts))), -1, np.int32)
         for row, text in zip(padded, texts, strict=True):
             row[-len(text) :] = text
@@ -127,7 +138,7 @@ class Trimmed(Sequential):
         return guesses
 
     def _sample(
-        self, hidden: Tensor, drafts: list[ModelDraft], guesses: list[list[int]]
+        self, logits: Tensor, drafts: list[ModelDraft], guesses: list[list[int]]
     ) -> list[tuple[int, int]]:
         """Each row's token, and the bin of its probability."""
         sampler, places = self.passes.sampler, []
@@ -135,7 +146,7 @@ class Trimmed(Sequential):
             first = len(draft.text) + len(draft.made) - 1
             places += [(draft.index, first + depth) for depth in range(1 + len(guessed))]
         indices, positions = np.array(places).T
-        logits = self.passes.logits(hidden)[:, : sampler.vocab_size]
+        logits = logits[:, : sampler.vocab_size]
         probabilities = logits.softmax(-1, torch.float32).numpy()
         is_sampled = sampler.temperature.numpy()[indices] > 0
         if is_sampled.any():

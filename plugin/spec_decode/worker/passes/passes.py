@@ -76,7 +76,7 @@ class Passes:
         self.input_ids, self.positions = self.vllm.expanded_input_ids, self.vllm.expanded_positions
         mask, token_map = spec.format.mask_token_id, spec.format.token_map
         self.translation = SameTokens(mask, self.vllm.vocab_size)
-        if token_map:
+        if token_map and not spec.has_own_positions:
             self.translation = OtherTokens(mask, token_map, self.input_ids)
         self.source_rows = torch.zeros_like(self.input_ids)
         self.clamped_positions = torch.zeros_like(self.positions)
