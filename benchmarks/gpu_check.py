@@ -145,11 +145,12 @@ class Check:
 
     def judge(self, kind: str, trained: Future[Any], run: Future[Any], how: str = "") -> None:
         self.wait(trained)
-        num_wrong, acceptance = self.wait(run)
+        num_wrong, acceptance, longest = self.wait(run)
         # There is nothing to copy until the count has been round once.
         least = 0.5 if kind in ("n_gram", "suffix") else 0.9
         self.say(
-            f"{kind}{how}: {num_wrong} wrong answers, acceptance {acceptance:.2f} (least {least})",
+            f"{kind}{how}: {num_wrong} wrong answers, acceptance {acceptance:.2f} (least {least}), "
+            f"known text up to {longest} tokens a step",
             is_problem=num_wrong > 0 or acceptance < least,
         )
 

@@ -77,7 +77,12 @@ def sample(folder: Path, is_invariant: bool, lengths: tuple[int, ...]) -> list[l
 
     (own_folder := folder / f"{is_invariant}-{lengths}").mkdir()
     model, steer = str(folder / "speaker"), _steering(own_folder)
-    spec = {"method": "volley", "model": model, "num_speculative_tokens": max(lengths, default=0)}
+    spec: dict[str, Any] = {
+        "method": "volley",
+        "model": model,
+        "num_speculative_tokens": max(lengths, default=0),
+    }
+    spec["speculator_options"] = {"single_tenant": False}  # Or it would copy its earlier answers.
     llm = LLM(
         model,
         speculative_config=spec if lengths else None,
@@ -134,25 +139,28 @@ def train(kind: str, folder: Path) -> None:
     import torch
 
     from tests.e2e import counting
+    from tests.models import add_characters
 
     torch.set_num_threads(1)
-    _, spec = counting.make(kind, folder)
+    target, spec = counting.make(kind, folder)
+    add_characters(target)
     (folder / "spec.json").write_text(json.dumps(spec))
 
 
-def count(folder: Path, sizes: Sizes, *, alone: bool = False) -> tuple[int, float]:
-    """Returns the number of wrong answers, and the share of drafts accepted, while K changes."""
+def count(folder: Path, sizes: Sizes, *, alone: bool = False) -> tuple[int, float, int]:
+    """Returns the wrong answers, the share of drafts accepted as K changes, and the longest step."""
     os.environ["VLLM_GPU_SYNC_CHECK"] = "error"
     from vllm import LLM, SamplingParams
 
-    from tests.e2e import counting, engines, scripted
+    from tests.e2e import counting, engines, known_text, scripted
 
     # Each length for long enough to replay its own graphs, and then a change in every step.
     _steering(folder)(*[NUM_DRAFTS] * 3, 4, 4, 4, 2, 2, 2, *scripted.VARIED)
+    spec = json.loads((folder / "spec.json").read_text())
+    spec.setdefault("speculator_options", {})["single_tenant"] = False
     llm = LLM(
         str(folder / "target"),
-        speculative_config=json.loads((folder / "spec.json").read_text()),
-        skip_tokenizer_init=True,
+        speculative_config=spec,
         dtype="bfloat16",
         max_num_seqs=12,
         max_num_batched_tokens=256,
@@ -177,7 +185,10 @@ def count(folder: Path, sizes: Sizes, *, alone: bool = False) -> tuple[int, floa
         for index, answer in enumerate(answers)
     ]
     found = engines.tokens_of(engines.generate(llm, prompts, params))
-    return sum(a != b for a, b in zip(found, answers, strict=True)), engines.acceptance(llm)
+    accepted, verified = (engines.by_source(llm, it) for it in ("accepted", "verified"))
+    source = "drafter" if verified["drafter"] else "repeats"
+    num_wrong = sum(a != b for a, b in zip(found, answers, strict=True))
+    return num_wrong, accepted[source] / verified[source], known_text.check(llm)
 
 
 def start(name: str, folder: Path, sizes: Sizes) -> tuple[float, int | None]:
@@ -229,7 +240,10 @@ def start(name: str, folder: Path, sizes: Sizes) -> tuple[float, int | None]:
 def _queue(load: int, num_tokens: int) -> list[str]:
     from vllm import SamplingParams
 
-    params = SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True)
+    # Without the penalty dummy weights repeat themselves, which would be easy to draft.
+    params = SamplingParams(
+        temperature=0, presence_penalty=2, max_tokens=num_tokens, ignore_eos=True
+    )
     for index in range(load):
         prompt = random.choices(range(own.sizes.target["vocab_size"]), k=PROMPT_LENGTH)
         own.llm.llm_engine.add_request(str(index), {"prompt_token_ids": prompt}, params)

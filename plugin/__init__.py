@@ -67,8 +67,7 @@ def register() -> None:
     from .spec_decode.config import registration
 
     ledger.apply(backend or "other")
-    runtime.worker_hooks.append(lambda: ledger.apply(backend or "other", process="worker"))
-    runtime.server_hooks.append(lambda: ledger.apply(backend or "other", process="server"))
+    runtime.start_hooks.append(lambda process: ledger.apply(backend or "other", process=process))
     registration.register()
     if backend == "cpu":
         from .backends import cpu

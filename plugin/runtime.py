@@ -3,25 +3,28 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 # The longest that loading goes without a line in the log.
 PROGRESS_SECONDS = 10
 
 
-# Run when a worker, or an API server, starts. They import modules that would slow every other
+# Each is told the kind of a process that starts. They import modules that would slow every other
 # process's start-up.
-worker_hooks: list[Callable[[], None]] = []
-server_hooks: list[Callable[[], None]] = []
+start_hooks: list[Callable[[Any], None]] = []
+
+
+def start(process: str) -> None:
+    for hook in start_hooks:
+        hook(process)
 
 
 def start_worker() -> None:
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
-    for hook in worker_hooks:
-        hook()
+    start("worker")
 
 
 # vLLM attaches its handler to the "vllm" logger alone.

@@ -108,10 +108,14 @@ CHARACTERS = 'ĠHWabcdefghilnorstuw0123456789{}[]":,.-'
 END = len(CHARACTERS)
 
 
-def make_speaking(folder, **config):
-    """The tiny target, with a tokenizer that can spell words and JSON."""
+def add_characters(folder):
+    """A tokenizer that can spell words and JSON."""
     tokenizer = Tokenizer(BPE({character: i for i, character in enumerate(CHARACTERS)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-    return make_tiny(folder, eos_token_id=END, **config)
+    return folder
+
+
+def make_speaking(folder, **config):
+    return make_tiny(add_characters(folder), eos_token_id=END, **config)

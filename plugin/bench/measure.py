@@ -18,6 +18,13 @@ from . import verdict
 SPLIT_STEPS = 6
 
 
+class Prompt(list[int]):
+    """Its tokens, with what its record says of the answer."""
+
+    prediction: Any = None
+    structured_outputs: Any = None
+
+
 class Reply(NamedTuple):
     tokens: list[int]
     # When its first and last tokens came, counted from when its batch was sent.
@@ -85,10 +92,18 @@ class Engine:
     ) -> list[str]:
         from vllm import SamplingParams
 
-        settings |= {"temperature": 0, "max_tokens": max_tokens, "extra_args": {"volley": switch}}
+        settings |= {"temperature": 0, "max_tokens": max_tokens}
         names = list(itertools.islice(self.names, len(prompts)))
         for name, prompt in zip(names, prompts, strict=True):
-            self.core.add_request(name, {"prompt_token_ids": prompt}, SamplingParams(**settings))
+            own = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+            params = SamplingParams(
+                extra_args={"volley": switch, "prediction": own.prediction},
+                # A grammar would end an answer that must go on.
+                structured_outputs=None if "ignore_eos" in settings else own.structured_outputs,
+                **settings,
+            )
+            # Prompts recur, and with one salt a request would copy its own earlier answer.
+            self.core.add_request(name, {"prompt_token_ids": list(own), "cache_salt": name}, params)
         return names
 
 

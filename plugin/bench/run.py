@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
+from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from .. import conversations
 from ..spec_decode import traits
+from ..spec_decode.scheduling.sources import prediction
 from . import measure, report
 
 # The length of the untimed answers that come first. They pay for whatever runs only once.
@@ -44,8 +46,15 @@ def engine_arguments(given: dict[str, Any], concurrency: list[int]) -> dict[str,
 
 def tokenize(model_config: Any, prompts: list[conversations.Conversation]) -> list[list[int]]:
     tokenizer, limit = cached_tokenizer_from_config(model_config), model_config.max_model_len
-    tokenized = [conversations.tokenize(tokenizer, messages) for messages in prompts]
-    for number, tokens in enumerate(tokenized, 1):
+    tokenized: list[list[int]] = []
+    for number, messages in enumerate(prompts, 1):
+        tokenized.append(tokens := measure.Prompt(conversations.tokenize(tokenizer, messages)))
+        if "settings" in messages[0]:
+            try:
+                _add_settings(tokens, messages[0])
+            except (ValueError, VLLMValidationError) as error:
+                problem = " ".join(str(error).split())
+                raise ValueError(f"Prompt {number} is not a valid request: {problem}") from None
         if not tokens:
             raise ValueError(f"The target's tokenizer makes nothing of prompt {number}. Remove it.")
         if len(tokens) >= limit:
@@ -54,6 +63,20 @@ def tokenize(model_config: Any, prompts: list[conversations.Conversation]) -> li
                 "Shorten it, or raise --max-model-len."
             )
     return tokenized
+
+
+def _add_settings(prompt: measure.Prompt, first: dict[str, Any]) -> None:
+    """As a server would take them, if its tool parser has no format of its own."""
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.sampling_params import StructuredOutputsParams
+    from vllm.tool_parsers.utils import get_json_schema_from_tools
+
+    request = ChatCompletionRequest(messages=[], tools=first.get("tools"), **first["settings"])
+    prompt.structured_outputs = request.extract_structured_outputs()
+    if schema := get_json_schema_from_tools(request.tool_choice, request.tools):
+        prompt.structured_outputs = StructuredOutputsParams(json=schema)
+    if "prediction" in first["settings"]:
+        prompt.prediction = prediction.text_of(first["settings"]["prediction"])
 
 
 def header(

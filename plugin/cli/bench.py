@@ -21,7 +21,8 @@ REFUSED = engine.REFUSED | {
 def run(args: argparse.Namespace) -> int:
     prompts = [[{"role": "user", "content": prompt}] for prompt in PROMPTS[: args.limit]]
     if args.prompts:
-        prompts = list(map(conversations.question, conversations.read(args.prompts, args.limit)))
+        contents = conversations.load(args.prompts, args.limit, with_settings=True)
+        prompts = list(map(conversations.question, contents.conversations))
     outputs.check(args.json, args.plot)
 
     latest: report.Report | None = None

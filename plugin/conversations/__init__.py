@@ -20,9 +20,9 @@ class Contents(NamedTuple):
     fields: set[str]
 
 
-def load(path: Path, limit: int | None = None) -> Contents:
+def load(path: Path, limit: int | None = None, *, with_settings: bool = False) -> Contents:
     """Parses no further than `limit` records. Names the fields that it ignores on stderr."""
-    converter, conversations, kind = Converter(), [], ""
+    converter, conversations, kind = Converter(with_settings), [], ""
     try:
         with closing(files.records(path)) as records:
             for record in itertools.islice(records, limit):
@@ -60,7 +60,7 @@ def tokenize(tokenizer: Any, messages: Conversation) -> list[int]:
     if not tokenizer.chat_template:
         return tokenizer.encode("\n\n".join(message["content"] for message in messages))
     first = dict(messages[0])
-    tools = first.pop("tools", None)
+    tools, _ = first.pop("tools", None), first.pop("settings", None)
     try:
         return tokenizer.apply_chat_template(
             [first, *messages[1:]], tools=tools, add_generation_prompt=True, return_dict=False

@@ -13,6 +13,8 @@ Conversation = list[dict[str, Any]]
 MESSAGES = ("messages", "conversations")
 PROMPTS = ("prompt", "question", "instruction", "text", "query", "problem", "input")
 ANSWERS = ("completion", "response", "output", "answer")
+# What else decides an answer or its drafts. They go under "settings" in the first message.
+SETTINGS = ("prediction", "response_format", "structured_outputs", "tool_choice")
 SYSTEM = ("system", "system_prompt", "instructions")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -45,7 +47,8 @@ def from_cell(cell: str) -> Any:
 class Converter:
     """Converts the records of one file, and notes which of their fields it used."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_settings: bool = False) -> None:
+        self.settings = SETTINGS if takes_settings else ()
         self.used: set[str] = set()
         # A dict, to keep the file's order.
         self.ignored: dict[str, None] = {}
@@ -73,6 +76,9 @@ class Converter:
             messages.insert(0, _turn("system", system))
         if tools := fields.take("tools", parse=_objects):
             messages[0]["tools"] = tools
+        for name in self.settings:
+            if value := fields.take(name, parse=_prediction if name == "prediction" else _decoded):
+                messages[0].setdefault("settings", {})[name] = value
         self.ignored |= dict.fromkeys(fields.left())
         return messages
 
@@ -233,6 +239,12 @@ def _decoded(value: Any) -> Any:
 
 def _string(value: Any) -> str | None:
     return value if isinstance(value, str) and value.strip() else None
+
+
+def _prediction(value: Any) -> Any:
+    """A prediction that is itself JSON stays text."""
+    decoded = _decoded(value)
+    return decoded if isinstance(decoded, dict) and decoded.get("type") == "content" else value
 
 
 def _list(value: Any) -> list[Any] | None:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 OWN_PLATFORMS = ("cpu", "ascend", "cuda")
 # "other" is another plugin's platform, or one of vLLM's that Volley does not serve.
 ALL_BACKENDS = (*OWN_PLATFORMS, "vllm-ascend", "other")
-Process = Literal["any", "worker", "server"]
+# "chat" is whatever takes OpenAI's requests: a server, or `vllm run-batch`.
+Process = Literal["any", "worker", "server", "chat"]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 from ..spec_decode import transport
 from ..spec_decode.config.spec import in_use
-from ..spec_decode.values import REASONS
 from .base import ALL_BACKENDS, Patch
 
 
@@ -25,13 +24,13 @@ def _with_gauges(init: Any) -> Any:
             )
             for name, meaning in transport.GAUGES.items()
         }
-        undrafted = self._counter_cls(
-            name=transport.UNDRAFTED,
-            documentation=transport.UNDRAFTED_MEANING,
-            labelnames=[*labels, "reason"],
-        )
-        for engine, reason in itertools.product(self.per_engine_labelvalues.values(), REASONS):
-            undrafted.labels(*engine, reason)  # So that each starts at 0.
+        counters = {
+            name: self._counter_cls(name=name, documentation=meaning, labelnames=[*labels, label])
+            for name, (meaning, label, _) in transport.COUNTERS.items()
+        }
+        for engine, name in itertools.product(self.per_engine_labelvalues.values(), counters):
+            for value in transport.COUNTERS[name].values:
+                counters[name].labels(*engine, value)  # So that each starts at 0.
         record = self.record
 
         def record_ours_too(stats: Any, *args: Any, engine_idx: int = 0, **kwargs: Any) -> None:
@@ -39,8 +38,8 @@ def _with_gauges(init: Any) -> Any:
             engine = self.per_engine_labelvalues[engine_idx]
             for name, value in values.items():
                 gauges[name].labels(*engine).set(value)
-            for reason, count in counts.items():
-                undrafted.labels(*engine, reason).inc(count)
+            for (name, label), count in counts.items():
+                counters[name].labels(*engine, label).inc(count)
             record(stats, *args, engine_idx=engine_idx, **kwargs)
 
         self.record = record_ours_too

@@ -7,18 +7,35 @@ before vLLM reads those.
 """
 
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from .values import REASONS, DraftPlan, Drafts
+from .values import REASONS, SOURCES, DraftPlan, Drafts
 
 NUM_DRAFTS, GAIN = "vllm:volley_num_drafts", "vllm:volley_estimated_gain"
 GAUGES = {
     NUM_DRAFTS: "K, the most draft tokens that a request gets in a step at this concurrency.",
     GAIN: "Estimated decoding speed at the present concurrency, over that of plain decoding.",
 }
-UNDRAFTED = "vllm:volley_undrafted_requests"
-UNDRAFTED_MEANING = "Requests that ended without a single draft verified, by reason."
+
+
+class Count(NamedTuple):
+    meaning: str
+    label: str
+    values: Sequence[str]
+
+
+COUNTERS = {
+    "vllm:volley_undrafted_requests": Count(
+        "Requests that ended without a single draft verified, by reason.", "reason", REASONS
+    ),
+    "vllm:volley_verified_tokens": Count(
+        "Drafts that were verified, by source.", "source", SOURCES
+    ),
+    "vllm:volley_accepted_tokens": Count(
+        "Drafts that were accepted, by source.", "source", SOURCES
+    ),
+}
 
 
 def attach_plan(scheduler_output: Any, plan: DraftPlan) -> None:
@@ -49,20 +66,23 @@ def drafts_of(runner_output: Any) -> Drafts | None:
 
 
 def attach_metrics(
-    stats: Any, num_drafts: int, gain: float | None, undrafted: Mapping[str, int]
+    stats: Any, num_drafts: int, gain: float | None, counts: Sequence[Mapping[str, int]]
 ) -> None:
+    """counts: what each of the COUNTERS has gained, by its label."""
     values = {NUM_DRAFTS: num_drafts, GAIN: gain}
-    values |= {f"{UNDRAFTED}:{reason}": count for reason, count in undrafted.items()}
+    for name, new in zip(COUNTERS, counts, strict=True):
+        values |= {f"{name}:{label}": count for label, count in new.items()}
     for name, value in values.items():
         if value is not None:
             stats.waiting_lora_adapters[name] = round(1000 * value)
 
 
-def detach_metrics(stats: Any) -> tuple[dict[str, float], dict[str, float]]:
-    """The gauges by name, and the new undrafted requests by reason."""
+def detach_metrics(stats: Any) -> tuple[dict[str, float], dict[tuple[str, str], float]]:
+    """The gauges by name, and what the counters have gained, by name and label."""
     counts = stats.waiting_lora_adapters
 
-    def take(names: Mapping[str, str]) -> dict[str, float]:
+    def take(names: Mapping[Any, str]) -> dict[Any, float]:
         return {key: counts.pop(name) / 1000 for key, name in names.items() if name in counts}
 
-    return take({it: it for it in GAUGES}), take({it: f"{UNDRAFTED}:{it}" for it in REASONS})
+    labelled = {(name, it): f"{name}:{it}" for name in COUNTERS for it in COUNTERS[name].values}
+    return take({it: it for it in GAUGES}), take(labelled)

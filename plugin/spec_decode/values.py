@@ -11,6 +11,17 @@ SWITCHED_OFF, PAST_CONTEXT, NOT_WORTHWHILE, TOO_SHORT = REASONS = (
     "too_short",
 )
 
+# Where a draft may come from.
+DRAFTER, PREDICTION, GRAMMAR, REPEATS, ANSWERS = SOURCES = (
+    "drafter",
+    "prediction",
+    "grammar",
+    "repeats",
+    "answers",
+)
+# The most drafts that a source may give a request in a step, where that can be more than K.
+LONGEST_DRAFT = 32
+
 
 class Needs(NamedTuple):
     """All that the config, the scheduler and the planner know about a drafter."""
@@ -24,8 +35,6 @@ class Needs(NamedTuple):
     reads_ahead: bool = False
     # Whether it makes the most drafts that it can, or none, so that a lower K saves it nothing.
     always_drafts_all: bool = False
-    # Whether it is told the answers of the requests that have ended.
-    earlier_answers: bool = False
     # Whether it has layers with a recurrent state.
     recurrent: bool = False
     # Whether it can end each draft by its own confidence, given the planner's costs.
@@ -88,6 +97,16 @@ class MarginalCosts(NamedTuple):
     draft_pass: float
 
 
+class Expected(NamedTuple):
+    """A source's tokens for one request, which take the place of the drafter's."""
+
+    source: str
+    # The first is the last token that the scheduler knows, which is at this position. Under async
+    # scheduling the text has gone further, and the drafts start from wherever it has got to.
+    tokens: Sequence[int]
+    position: int
+
+
 class DraftPlan(NamedTuple):
     """What follows the target's pass in one step. The default skips nothing."""
 
@@ -109,10 +128,8 @@ class DraftPlan(NamedTuple):
     costs: MarginalCosts | None = None
     # Requests whose prompt tokens the drafter leaves out.
     skipped_prompts: frozenset[str] = frozenset()
-    # For a drafter that copies from earlier answers: each request's scope, and the scope and the
-    # tokens of each answer that has ended since the last step. The scheduler adds these.
-    scopes: Mapping[str, int] = {}
-    answers: Sequence[tuple[int, Sequence[int]]] = ()
+    # The requests whose drafts in this step are a source's.
+    expected: Mapping[str, Expected] = {}
     # The sizes that the step's time is later booked to. The drafter will report its own cost.
     work: tuple[TargetWork, DraftWork] | None = None
 
@@ -125,3 +142,5 @@ class Drafts(NamedTuple):
     # How many of each request's drafts the target is to verify.
     lengths: Mapping[str, int]
     cost: DraftCost
+    # The runner adds the most drafts that it can verify for a request.
+    reach: int = 0

@@ -18,9 +18,9 @@ LENGTH = 48
 FIRST, PERIOD = 10, 13
 
 
-def texts(count):
+def texts(count, length=LENGTH + K):
     starts, steps = torch.randint(PERIOD, (count, 1)), 2 * torch.randint(2, (count, 1)) - 1
-    return FIRST + (starts + steps * torch.arange(LENGTH + K)) % PERIOD
+    return FIRST + (starts + steps * torch.arange(length)) % PERIOD
 
 
 def train(name, model, logits_and_labels, steps):

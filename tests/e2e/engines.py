@@ -4,6 +4,7 @@ import contextlib
 import gc
 import math
 import random
+from collections import Counter
 
 import pytest
 from vllm import LLM, SamplingParams, TokensPrompt
@@ -123,6 +124,12 @@ def details(results):
 
 def counter(llm, name):
     return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
+
+
+def by_source(llm, kind):
+    """kind: "verified" or "accepted"."""
+    metrics = (it for it in llm.get_metrics() if it.name == f"vllm:volley_{kind}_tokens")
+    return Counter({it.labels["source"]: it.value for it in metrics})
 
 
 def acceptance(llm):

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 
+from vllm_volley.spec_decode.scheduling.planning import offers
 from vllm_volley.spec_decode.scheduling.planning.choice import Choice, Chooser
 from vllm_volley.spec_decode.values import MarginalCosts
 
@@ -23,7 +24,7 @@ def use(monkeypatch, folder):
     A length above an engine's ceiling stands for the ceiling.
     """
     file, turns, rng = folder / "lengths", itertools.count(), random.Random(0)
-    by_the_clock = Chooser.choose
+    by_the_clock, extend_by_the_clock = Chooser.choose, offers.extend
 
     def choose(chooser, batch, requests, missing):
         lengths, ceiling = file.read_text().split(), chooser.setup.k_values[-1]
@@ -42,5 +43,17 @@ def use(monkeypatch, folder):
             choice = choice._replace(costs=MarginalCosts(each, 0))
         return choice
 
+    def extend(setup, costs, step, given, taken):
+        """A source's draft runs on while it has a fair chance."""
+        if file.read_text() == str(CLOCK):
+            return extend_by_the_clock(setup, costs, step, given, taken)
+        for name, offer in given.items():
+            if taken[name] == step.lengths[name]:
+                taken[name] = max(
+                    taken[name], int((np.cumprod(offer.rates[: offer.most]) > 0.3).sum())
+                )
+        return 1.0
+
     monkeypatch.setattr(Chooser, "choose", choose)
+    monkeypatch.setattr(offers, "extend", extend)
     return lambda *lengths: file.write_text(" ".join(map(str, lengths)))

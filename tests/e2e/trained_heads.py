@@ -28,7 +28,7 @@ def drafts(llm):
 
 def check_text_and_acceptance(llm, count=24, length=28):
     """Greedy text is known. Returns the seeded text, which must be that of undrafted requests."""
-    is_suffix = spec.of(llm.llm_engine.vllm_config.speculative_config).needs.earlier_answers
+    is_suffix = spec.of(llm.llm_engine.vllm_config.speculative_config).name == "suffix"
     if is_suffix:  # Prompts are not stored, so the first drafts of each answer are wasted.
         length = 28
     prompts, answers = (it[:count] for it in counting.prompts_and_answers())

@@ -17,7 +17,6 @@ PARALLEL_HYBRID = Kind("parallel hybrid", Needs(parallel=True, recurrent=True))
 PARALLEL_HEAD = Kind("parallel head", Needs(parallel=True, target_features=True, reads_ahead=True))
 FUSED_PARALLEL = Kind("fused parallel", Needs(parallel=True, target_features=True))
 STATELESS = Kind("stateless", Needs(kv_cache=False, target_features=True))
-N_GRAM = Kind("copying", Needs(kv_cache=False, parallel=True, can_trim=True))
-SUFFIX = Kind("copying", N_GRAM.needs._replace(earlier_answers=True))
+COPYING = Kind("copying", Needs(kv_cache=False, parallel=True))
 # One of vLLM's own speculators. Its config says whether it is parallel.
 VLLM_HEAD = Kind("vLLM's head", Needs(target_features=True, joins_collectives=True))

@@ -104,7 +104,7 @@ class SuffixConfig(SuffixSpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
-        draft_spec.make(spec, "suffix", kinds.SUFFIX, spec.speculator_options)
+        draft_spec.make(spec, "suffix", kinds.COPYING, spec.speculator_options)
         _default_k(spec, PARALLEL_CEILING)
         super().configure(spec)
 
@@ -116,9 +116,9 @@ class NgramConfig(NgramSpeculatorConfig):
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
         spec.model = "ngram"
-        draft_spec.make(spec, "n-gram", kinds.N_GRAM, spec.speculator_options)
+        draft_spec.make(spec, "n-gram", kinds.COPYING, spec.speculator_options)
         _default_k(spec, DEFAULT_NUM_DRAFTS)
-        # A short match is worth drafting too: it is either trimmed, or verified in any case.
+        # A short match is worth drafting too: it is either priced, or verified in any case.
         if spec.prompt_lookup_min is None and spec.prompt_lookup_max is None:
             spec.prompt_lookup_min, spec.prompt_lookup_max = 1, 5
         super().configure(spec)

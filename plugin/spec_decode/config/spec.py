@@ -33,6 +33,11 @@ class DraftSpec(NamedTuple):
         return self.needs.kv_cache or self.needs.target_features
 
     @property
+    def takes_sources(self) -> bool:
+        """Under the other rules, a model's draft is more than a token, or decides the text."""
+        return self.options.acceptance == "exact" or not self.has_weights
+
+    @property
     def trims(self) -> bool:
         """Whether the drafter decides each draft's length, within the planner's K."""
         return self.reads_passes and self.options.adaptive

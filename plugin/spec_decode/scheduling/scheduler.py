@@ -23,7 +23,7 @@ from .. import traits, transport
 from ..config import graph_sizes, kinds, own_tokens, ranks, spec
 from ..config.options import switched_off
 from ..values import DraftCost, DraftPlan, Drafts
-from .answers import Answers
+from .expecting import Expecting
 from .planning import values
 from .planning.draft_kv import DraftKV
 from .planning.planner import Planner
@@ -51,7 +51,7 @@ def build(vllm_config: VllmConfig, **arguments: Any) -> "Scheduler":
     return type(base.__name__, (Scheduler, base), {})(vllm_config=vllm_config, **arguments)
 
 
-class Scheduler(Base):
+class Scheduler(Expecting, Base):
     dynamic_sd_lookup: list[int] | None
     num_spec_tokens: int
 
@@ -63,18 +63,14 @@ class Scheduler(Base):
         fixed = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
         self.dynamic_sd_lookup = self.dynamic_sd_lookup or fixed
         # None for a method that vLLM serves itself.
-        self.spec = found = spec.find(self.vllm_config.speculative_config)
-        self.planner, self.traits = self._make_planner(), traits.of_platform()
+        self.spec = spec.find(self.vllm_config.speculative_config)
+        self.traits = traits.of_platform()
+        self.planner = self._make_planner()
         is_decode_instance = transfer is not None and transfer.is_kv_consumer
         has_graphs = bool(self.planner.setup.graph_tokens)
         self.pads_arrivals = is_decode_instance and has_graphs and not has_table
         # The last plan, and the requests that want their prompts' log-probabilities.
         self.plan, self.scoring_prompts = DraftPlan(), set[str]()
-        self.answers = None
-        if found and found.needs.earlier_answers:
-            is_offline = hasattr(self.vllm_config.speculative_config, "volley_is_offline")
-            is_single = found.options.single_tenant
-            self.answers = Answers(is_offline if is_single is None else is_single)
         # How many of each request's drafts to verify, by the last step that included it.
         self.draft_lengths: dict[str, int] = {}
         self.last_output_time = 0.0
@@ -102,6 +98,10 @@ class Scheduler(Base):
             trims=bool(self.spec and self.spec.trims)
             and not self.scheduler_config.async_scheduling,
             drafts_in_lockstep=needs.joins_collectives and ranks.share_experts(settings),
+            # N-grams on the device are worth their time only where the sources are a step behind.
+            has_only_sources=bool(self.spec and not self.spec.has_weights)
+            and spec.is_adaptive(config)
+            and not self.scheduler_config.async_scheduling,
         )
         group_ids = list(groups)
         for index in group_ids if self.spec and self.spec.has_own_positions else ():
@@ -128,7 +128,7 @@ class Scheduler(Base):
             if request.spec_token_ids:
                 length = self.draft_lengths.get(request.request_id, 0)
                 request.spec_token_ids = request.spec_token_ids[:length]
-        with self._padding_arrivals():
+        with self._padding_arrivals(), self.laying_sources_over_drafts():
             return super().schedule(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -155,8 +155,6 @@ class Scheduler(Base):
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         if scheduler_output.num_scheduled_tokens:
             plan = self.planner.plan(self._describe(scheduler_output))
-            if self.answers:
-                plan = self.answers.add_to(plan, self.requests)
             self.plan, scheduler_output.num_spec_tokens_to_schedule = plan, plan.num_drafts
             self._set_lengths(plan.lengths)
             transport.attach_plan(scheduler_output, plan)
@@ -167,17 +165,19 @@ class Scheduler(Base):
 
     def _describe(self, output: SchedulerOutput) -> values.Batch:
         new = {request.req_id for request in output.scheduled_new_reqs}  # Or resumed.
+        verified = output.scheduled_spec_decode_tokens
         requests = [
             values.Request(
                 id=name,
                 begin=request.num_computed_tokens,
                 num_tokens=num_tokens,
-                num_verified=len(output.scheduled_spec_decode_tokens.get(name, ())),
+                num_verified=len(verified.get(name, ())),
                 length=request.num_tokens,
                 num_generated=request.num_output_tokens,
                 max_tokens=request.max_tokens,
                 switched_off=switched_off(request.sampling_params),
                 is_new=name in new,
+                need=self.needs.get(name, 1.0),
             )
             for name, num_tokens in output.num_scheduled_tokens.items()
             for request in [self.requests[name]]
@@ -192,6 +192,7 @@ class Scheduler(Base):
             num_joining=max(concurrency - len(requests), 0),
             uses_drafts=not output.skip_drafts,
             block_copies=output.kv_cache_block_copies or (),
+            expected={name: it for name, it in self.expected.items() if name in verified},
         )
 
     def update_from_output(
@@ -230,23 +231,13 @@ class Scheduler(Base):
         self.planner.finish(request.request_id, None if is_aborted else request.num_output_tokens)
         self.draft_lengths.pop(request.request_id, None)
         self.scoring_prompts.discard(request.request_id)
-        if self.answers and not is_aborted:
-            self.answers.finish(request)
+        if self.sources:
+            self.sources.finish(request, is_aborted)
         return super()._free_request(request, *args, **kwargs)
-
-    def make_spec_decoding_stats(
-        self, spec_decoding_stats: Any, num_draft_tokens: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        """A request whose drafts were blanks had none, and is not counted."""
-        if not num_draft_tokens:
-            return spec_decoding_stats
-        return super().make_spec_decoding_stats(
-            spec_decoding_stats, num_draft_tokens, *args, **kwargs
-        )
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         if (stats := super().make_stats(*args, **kwargs)) and self.spec:
             planner = self.planner
-            undrafted = planner.tally.take_undrafted()
-            transport.attach_metrics(stats, planner.current_k, planner.gain, undrafted)
+            counts = planner.tally.take_undrafted(), *planner.tally.take_by_source()
+            transport.attach_metrics(stats, planner.current_k, planner.gain, counts)
         return stats

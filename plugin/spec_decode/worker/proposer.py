@@ -67,7 +67,6 @@ class Proposer(BaseSpeculator):
     def begin(self, plan: DraftPlan) -> None:
         """vLLM's call to `propose` has no room for the plan, so the runner hands it over first."""
         self.plan, self.drafts = plan, None
-        self.drafter.receive(plan)
 
     @torch.inference_mode()
     def propose(

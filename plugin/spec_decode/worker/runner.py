@@ -3,29 +3,51 @@
 It calls `super` for all else, so it can come before any platform's runner among a class's bases.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from .. import transport
-from ..values import DraftPlan
-from . import acceptance
+from .. import traits, transport
+from ..config import spec
+from ..values import LONGEST_DRAFT, DraftPlan
+from . import acceptance, expected
 from .proposer import Proposer
 
 
 class ModelRunner(GPUModelRunner):
     rejection_sampler: Any
-    # The requests whose drafts in this step only pad the batch.
-    blank = DraftPlan().blank
+    decode_query_len: int
+    plan = DraftPlan()
 
     @property
     def proposer(self) -> Proposer | None:
         """None where vLLM itself drafts, or nothing does on this rank."""
         return self.speculator if isinstance(self.speculator, Proposer) else None
+
+    @functools.cached_property
+    def reach(self) -> int:
+        """The most drafts that it can verify for a request. Past K, they run as a prompt's do."""
+        config, device = self.vllm_config, traits.of_platform()
+        builders = (it.get_metadata_builder() for groups in self.attn_groups for it in groups)
+        has_long_drafts = (
+            spec.is_adaptive(config)
+            and spec.of(self.speculative_config).options.acceptance == "exact"
+            # A recurrent layer keeps a state for each of K drafts.
+            and not (self.model_config.is_hybrid or self.model_config.is_attention_free)
+            # A backend with a path for prompts takes their lengths from the host, where a rejected
+            # draft may still be counted.
+            and not any(it.reorder_batch_threshold for it in builders)
+            # The NPU's latent attention takes only short drafts, and so does vllm-ascend's runner.
+            and not (device.needs_host_lengths and self.model_config.use_mla)
+            and not device.has_own_heads
+        )
+        return max(self.num_speculative_steps, LONGEST_DRAFT * has_long_drafts)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -35,26 +57,48 @@ class ModelRunner(GPUModelRunner):
             )
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        plan, _ = transport.plan_of(scheduler_output)
-        self.blank = plan.blank
+        self.plan, _ = transport.plan_of(scheduler_output)
         if self.proposer:
-            self.proposer.begin(plan)
+            self.proposer.begin(self.plan)
         return super().execute_model(scheduler_output, *args, **kwargs)
+
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        """vLLM's sizes are widened in every step, so that its warm-up compiles the same kernels."""
+        states, more = self.req_states, self.reach - self.num_speculative_steps
+        own = states.draft_tokens
+        drafts = states.draft_tokens = F.pad(own, (0, more), value=-1) if more else own
+        if self.plan.expected:
+            expected.lay_over(drafts, self.plan.expected, states, self.vocab_size)
+        self.decode_query_len += more
+        try:
+            batch = super().prepare_inputs(*args, **kwargs)
+        finally:
+            states.draft_tokens, self.decode_query_len = own, self.decode_query_len - more
+        if self.plan.expected and batch.has_structured_output_reqs:
+            # An async scheduler will ask for the drafts, to make a mask for each.
+            self.draft_tokens_handler.set_draft_tokens(batch, drafts[batch.idx_mapping])
+        return batch
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         output = super().sample_tokens(*args, **kwargs)
         if self.proposer and self.proposer.drafts:
-            transport.attach_drafts(output, self.proposer.drafts)
+            transport.attach_drafts(output, self.proposer.drafts._replace(reach=self.reach))
         return output
 
-    def sample(self, hidden_states: Tensor, input_batch: Any, *args: Any) -> Any:
-        if self.blank:
+    def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
+        if self.plan.blank:
             self._blank_drafts(input_batch)
-        return super().sample(hidden_states, input_batch, *args)
+        if self.rejection_sampler is not None:
+            most = self.reach if self.plan.expected else self.num_speculative_steps
+            self.rejection_sampler.num_speculative_steps = most
+        if grammar_output and (names := grammar_output.structured_output_request_ids):
+            stride = len(grammar_output.grammar_bitmask) // len(names)
+            self.structured_outputs_worker.mask_stride = stride
+        return super().sample(hidden_states, input_batch, grammar_output)
 
     def _blank_drafts(self, batch: Any) -> None:
         """No rule accepts a draft of -1. It is written only now, since it has no embedding."""
-        requests = np.flatnonzero([name in self.blank for name in batch.req_ids])
+        requests = np.flatnonzero([name in self.plan.blank for name in batch.req_ids])
         ends, counts = batch.query_start_loc_np[1:], batch.num_draft_tokens_per_req
         rows = np.concatenate([np.arange(ends[it] - counts[it], ends[it]) for it in requests])
         # The first is verified, and the second counted in the metrics.

@@ -48,6 +48,8 @@ class Forecast:
         self.num_reqs = n = len(batch.requests) + batch.num_joining
         self.context = sum(it.length for it in batch.requests) / len(batch.requests)
         self.chances, hopes = rates.chances([it.id for it in drafting], batch.num_joining)
+        needs = np.array([*(it.need for it in drafting), *[1] * batch.num_joining])[:, None]
+        self.chances, hopes = self.chances * needs, hopes * needs
         self.shares = rates.shares_verified
 
         cutoffs = CUTOFFS[: 1 if len(self.chances) == 1 else None]
@@ -64,7 +66,7 @@ class Forecast:
 
         self.speeds, self.plain_error = tokens / self.seconds, error[PLAIN]
         hoped_tokens = n + (is_planned * hopes).sum(1) @ within
-        hoped_seconds = _hopeful(self.seconds, error)
+        hoped_seconds = hopeful(self.seconds, error)
         # Drafts cannot make a step shorter, nor a token cheaper than it is in a long prompt.
         least = np.maximum(self.seconds[PLAIN], (n + num_verified) * costs.token_seconds)
         hoped_seconds[:, 1:] = np.maximum(hoped_seconds, least)[:, 1:]
@@ -108,9 +110,9 @@ def fastest(speeds: np.ndarray) -> Option:
     return option if option.k else PLAIN
 
 
-def _hopeful(seconds: np.ndarray, error: np.ndarray) -> np.ndarray:
+def hopeful(seconds: np.ndarray, error: np.ndarray) -> np.ndarray:
     return seconds / (1 + OPTIMISM * error)
 
 
 def _cheapest_rises(seconds: np.ndarray, error: np.ndarray) -> np.ndarray:
-    return np.minimum(np.diff(seconds), np.diff(_hopeful(seconds, error))).clip(min=0)
+    return np.minimum(np.diff(seconds), np.diff(hopeful(seconds, error))).clip(min=0)

@@ -13,10 +13,11 @@ from ...values import (
     DraftWork,
     TargetWork,
 )
+from . import offers
 from .choice import Choice, Chooser
 from .draft_kv import DraftKV
 from .tally import Tally
-from .values import Batch, Request, Setup, StepRecord, Verdict
+from .values import Batch, Offer, Request, Setup, StepRecord, Verdict
 
 
 class Planner:
@@ -28,6 +29,42 @@ class Planner:
         self.previous = StepRecord()
         # The requests whose next drafts are blanks.
         self.padded: set[str] = set()
+        # The most tokens that a source gives a request in this step, and the gain with them.
+        self.longest_offer, self.offers_gain = 0, 1.0
+
+    def take_offers(
+        self, given: Mapping[str, Offer], lengths: Mapping[str, int], context: float
+    ) -> dict[str, tuple[int, float]]:
+        """It comes before `plan`. lengths: the drafter's, for each request that decodes.
+
+        Returns how many of each offer's tokens to verify, and its request's `need` after that.
+        """
+        bar = offers.sure_rate(self.setup)
+        taken = {
+            # Blanks are displaced by anything.
+            name: min(offers.num_sure(offer, bar * (name not in self.padded)), lengths[name])
+            for name, offer in given.items()
+        }
+        self.offers_gain = 1.0
+        can_extend = any(count == lengths[name] for name, count in taken.items())
+        if can_extend and self.chooser and self.chooser.costs.num_steps:
+            last = self.previous
+            drafting = DraftWork(last.drafts.cost, not last.plan.skips)
+            step = offers.Step(lengths, context, self.accepted, drafting)
+            self.offers_gain = offers.extend(self.setup, self.chooser.costs, step, given, taken)
+        self.longest_offer = max(taken.values(), default=0)
+        return {
+            name: (count, offers.need_after(given[name], count, bar))
+            for name, count in taken.items()
+            if count
+        }
+
+    @property
+    def accepted(self) -> np.ndarray:
+        """How many of the drafter's drafts are expected to be accepted, for each number of them."""
+        if not self.chooser:
+            return np.arange(self.setup.k_values[-1] + 1) / 2
+        return np.append(0, self.chooser.rates.accepted.rates.cumprod().cumsum())
 
     def plan(self, batch: Batch) -> DraftPlan:
         self._admit(batch)
@@ -36,7 +73,7 @@ class Planner:
             it.id
             for it in batch.requests
             if it.num_verified and (it.is_new or it.id in self.padded)
-        )
+        ).difference(batch.expected)
         lengths, choice = self._lengths(batch, blank)
         ends = self._ration(batch, lengths, choice.allowance)
         # A request with a K in the middle of its prompt gets no drafts yet, but is prefilled.
@@ -47,7 +84,8 @@ class Planner:
             longest = next(k for k in self.setup.k_values if k >= longest)
         padded = self._pad(batch, lengths, longest)
         plan = DraftPlan(longest, lengths, padded, blank, not ends and self._skips(batch, lengths))
-        plan = plan._replace(catch_up_ends=ends, costs=choice.costs if longest else None)
+        costs = choice.costs if longest else None
+        plan = plan._replace(catch_up_ends=ends, costs=costs, expected=batch.expected)
         if self.setup.catches_up:
             plan = self._with_draft_prefill(batch, plan)
         return plan._replace(work=self._work(batch, plan))
@@ -56,6 +94,7 @@ class Planner:
         previous, self.previous = self.previous, record
         verdicts = self._verdicts(previous, record)
         self.tally.observe(verdicts.values())
+        self.tally.count_by_source(record)
         if not (self.chooser and record.plan.work):
             return
         timed = record
@@ -73,6 +112,7 @@ class Planner:
         for name in record.plan.lengths:
             # Under async scheduling a request can end while one more step of it is in flight.
             counts = name in self.tally.reasons and name not in record.plan.blank
+            counts &= name not in record.plan.expected
             if counts and (name in record.verdicts or name in trimmed):
                 verdicts[name] = Verdict(*record.verdicts.get(name, (0, 0)), name in trimmed)
         return verdicts
@@ -89,12 +129,12 @@ class Planner:
 
     @property
     def current_k(self) -> int:
-        return self.chooser.best_k if self.chooser else self.fixed_k
+        return max(self.chooser.best_k, self.longest_offer) if self.chooser else self.fixed_k
 
     @property
     def gain(self) -> float | None:
         """With a fixed K, plain decoding is never timed."""
-        return self.chooser.gain if self.chooser else None
+        return max(self.chooser.gain, self.offers_gain) if self.chooser else None
 
     def _admit(self, batch: Batch) -> None:
         self.draft_kv.copy(batch.block_copies)
@@ -115,7 +155,9 @@ class Planner:
         able = [it for it, obstacle in zip(batch.requests, obstacles, strict=True) if not obstacle]
         lengths = dict.fromkeys((request.id for request in batch.requests), 0)
         choice = Choice(np.full(len(able), batch.fixed_k))
-        if able and self.chooser:
+        if self.setup.has_only_sources:
+            choice.lengths[:] = 0
+        elif able and self.chooser:
             missing = np.zeros(len(able), int)
             if self.setup.catches_up:
                 missing[:] = [self.draft_kv.num_missing(request) for request in able]

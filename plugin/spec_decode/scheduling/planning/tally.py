@@ -1,10 +1,10 @@
-"""Counts the drafting that does not happen, or does not help, so that users can see it."""
+"""Counts where drafts come from, and the drafting that does not happen or does not help."""
 
 from collections import Counter
 from collections.abc import Iterable
 
-from ...values import TOO_SHORT
-from .values import Verdict
+from ...values import DRAFTER, TOO_SHORT
+from .values import StepRecord, Verdict
 
 # Acceptance is near zero if at most this share of first drafts was accepted, of at least so many.
 NEAR_ZERO, ENOUGH_DRAFTS = 0.02, 20
@@ -15,6 +15,8 @@ class Tally:
         # For each running request: why it has had no drafts so far, or None once it has had some.
         self.reasons: dict[str, str | None] = {}
         self.undrafted: Counter[str] = Counter()
+        self.verified: Counter[str] = Counter()
+        self.accepted: Counter[str] = Counter()
         self.num_verified = self.num_accepted = 0
 
     def note(self, request_id: str, reason: str | None) -> None:
@@ -28,6 +30,18 @@ class Tally:
     def take_undrafted(self) -> Counter[str]:
         """The requests that ended without drafts since the last call, by reason."""
         counts, self.undrafted = self.undrafted, Counter()
+        return counts
+
+    def count_by_source(self, record: StepRecord) -> None:
+        for name, (num_verified, num_accepted) in record.verdicts.items():
+            if name not in record.plan.blank:
+                expected = record.plan.expected.get(name)
+                self.verified[source := expected.source if expected else DRAFTER] += num_verified
+                self.accepted[source] += num_accepted
+
+    def take_by_source(self) -> tuple[Counter[str], Counter[str]]:
+        """The drafts that were verified since the last call, and those accepted."""
+        counts, self.verified, self.accepted = (self.verified, self.accepted), Counter(), Counter()
         return counts
 
     def observe(self, verdicts: Iterable[Verdict]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...values import DraftCost, DraftPlan, Drafts, Needs
+from ...values import DraftCost, DraftPlan, Drafts, Expected, Needs
 
 
 class Setup(NamedTuple):
@@ -25,6 +25,8 @@ class Setup(NamedTuple):
     # Whether each draft pass waits for the other data-parallel ranks' passes. Every rank must then
     # make K of them, whatever its own requests need, and only the lengths to verify may vary.
     drafts_in_lockstep: bool = False
+    # Whether the sources find all that the drafter would, so that it need never run.
+    has_only_sources: bool = False
 
 
 class Request(NamedTuple):
@@ -43,6 +45,8 @@ class Request(NamedTuple):
     switched_off: bool = False
     # Whether it has just been given its blocks: on arrival, or after preemption.
     is_new: bool = False
+    # The chance that its next step will want the drafter's drafts, for lack of a source's.
+    need: float = 1.0
 
     @property
     def is_prompt(self) -> bool:
@@ -59,6 +63,21 @@ class Batch(NamedTuple):
     uses_drafts: bool = True
     # The (source, destination) ids of KV blocks that are copied before the step.
     block_copies: Sequence[tuple[int, int]] = ()
+    # The requests whose drafts in this step are a source's.
+    expected: Mapping[str, Expected] = {}
+
+
+class Offer(NamedTuple):
+    """What a source expects for a request's coming step."""
+
+    # Each token's chance of being right, if those before it are.
+    rates: Sequence[float]
+    # The most that may be verified.
+    most: int
+    # The chance that the steps in flight leave the text where these start.
+    is_reached: float = 1.0
+    # How many of them the drafter is known to have drafted too.
+    num_agreed: int = 0
 
 
 class StepRecord(NamedTuple):

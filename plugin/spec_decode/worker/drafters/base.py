@@ -32,9 +32,6 @@ class Drafter:
         self.needs, self.options, self.traits = parts.spec.needs, parts.spec.options, parts.traits
         self.requests, self.ceiling = parts.requests, parts.config.num_speculative_tokens
 
-    def receive(self, plan: DraftPlan) -> None:
-        """It is called in every step, even one that the drafter skips."""
-
     def add_request(self, req_index: int) -> None:
         """A new or resumed request has been given this index."""
 

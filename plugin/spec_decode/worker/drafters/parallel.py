@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ...values import DraftPlan
+from .. import matching
 from ..passes.graphs import Shape
 from ..passes.passes import Pass
-from ..sources import matching
-from ..sources.repeats import recent_text
 from ..step import DraftContext
 from .attending import Attending
 from .base import Parts
@@ -48,7 +47,7 @@ class Parallel(Attending):
         The first draft has no mask before it. It is kept, and helps to find the passage.
         """
         req_indices = self.passes.sampler.req_indices[: len(drafts)]
-        text = recent_text(self.requests, req_indices, min(max_seq_len, matching.WINDOW))
+        text = matching.recent_text(self.requests, req_indices, min(max_seq_len, matching.WINDOW))
         text = torch.cat([text, drafts[:, :1]], 1)
         copied, length = matching.continuation(text, drafts.shape[1] - 1)
         drafts[:, 1:] = torch.where(length >= matching.LIKELY, copied, drafts[:, 1:])

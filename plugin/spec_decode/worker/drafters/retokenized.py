@@ -18,8 +18,7 @@ from ..passes.translation import OtherTokens
 from ..step import DraftContext
 from ..trimming import bin_of
 from .base import Parts
-from .trimmed import ModelDraft, Trimmed
-from .trimming import collect, texts_of
+from .trimmed import ModelDraft, Trimmed, collect, texts_of
 
 
 @dataclass(kw_only=True)

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.v1.worker.gpu.states import RequestState
 
 from ...values import DraftCost, DraftPlan, Drafts, MarginalCosts
-from ..sources import matching
+from .. import matching
 from ..step import DraftContext
 from ..trimming import Draft, Trimmer, bin_of
 from .base import Parts
 from .sequential import Sequential
-from .trimming import collect, texts_of
 
 # A pass of up to so many tokens is mostly bound by memory, so it has room for unlikely guesses.
 FREE_TOKENS = 5
@@ -156,3 +156,18 @@ class Trimmed(Sequential):
             tokens = probabilities.argmax(1)
         own = probabilities[np.arange(len(tokens)), tokens].tolist()
         return list(zip(tokens.tolist(), map(bin_of, own, is_sampled.tolist()), strict=True))
+
+
+def texts_of(context: DraftContext, requests: RequestState) -> list[np.ndarray]:
+    """Each ends with the token that was just sampled, unless its prompt is unfinished."""
+    tokens, lengths = requests.all_token_ids.gpu.numpy(), requests.total_len.gpu.numpy()
+    return [tokens[index, : lengths[index]] for index in context.batch.idx_mapping_np.tolist()]
+
+
+def collect(
+    drafts: Sequence[Draft], context: DraftContext, plan: DraftPlan, cost: DraftCost
+) -> Drafts:
+    """vLLM's metrics count the tokens that are not -1."""
+    tokens = [it.made[: it.length] + [-1] * (plan.num_drafts - it.length) for it in drafts]
+    lengths = {name: it.length for name, it in zip(context.batch.req_ids, drafts, strict=True)}
+    return Drafts(torch.tensor(tokens), lengths, cost)

@@ -1,13 +1,17 @@
-"""The one rule for copying from text: follow the longest earlier match of the text's end."""
+"""Finds a repeat on the device: the longest recent match of the text's end.
+
+The scheduler's sources search all of a text, but never know a step's newest tokens while it drafts.
+"""
 
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.v1.worker.gpu.states import RequestState
 
-# The longest match that is told apart, and how far back a model drafter looks for one. Both trade
-# time for matches.
+# The longest match that is told apart, and how far back one is looked for. Both trade time for
+# matches.
 LONGEST, WINDOW = 8, 2048
 # After a match of so many tokens, the next is the same more often than not.
 LIKELY = 3
@@ -20,7 +24,15 @@ class Match(NamedTuple):
     length: Tensor
 
 
-def best_match(spans: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+def recent_text(requests: RequestState, indices: Tensor, length: int) -> Tensor:
+    """[requests, length]: each request's last tokens, padded on the left with -1."""
+    back = torch.arange(-length, 0, device=indices.device)
+    positions = requests.total_len.gpu[indices][:, None] + back
+    tokens = requests.all_token_ids.gpu[indices[:, None], positions.clamp(min=0)]
+    return tokens.masked_fill(positions < 0, -1).long()
+
+
+def _best_match(spans: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
     """The index of the span whose last tokens match most of `end`'s, and how many those are.
 
     spans: [requests, candidates, size], and end: [requests, 1, size]. Of several that match as
@@ -40,6 +52,6 @@ def continuation(text: Tensor, count: int, longest: int = LONGEST) -> Match:
     """
     # spans[:, i] holds the tokens that lead up to text[:, i]. The last span is the text's end.
     spans = F.pad(text, (longest, 0), value=-1).unfold(1, longest, 1)
-    start, length = best_match(spans[:, :-1], spans[:, -1:])
+    start, length = _best_match(spans[:, :-1], spans[:, -1:])
     following = start + torch.arange(count, device=text.device) % (text.shape[1] - start)
     return Match(text.gather(1, following), length)
