@@ -148,7 +148,7 @@ def train(kind: str, folder: Path) -> None:
 
 
 def count(folder: Path, sizes: Sizes, *, alone: bool = False) -> tuple[int, float, int]:
-    """Returns the wrong answers, the share of drafts accepted as K changes, and the longest step."""
+    """The wrong answers, the share of drafts accepted while K changes, and the longest step."""
     os.environ["VLLM_GPU_SYNC_CHECK"] = "error"
     from vllm import LLM, SamplingParams
 

@@ -19,6 +19,9 @@ ENDS = {BYTE_LEVEL: "<|im_end|>", SENTENCEPIECE: "</s>"}
 TEXTS = [*map(str.encode, [" ", "\n", " the", "я", " 世界", "😀"]), b"\xff", b"\xf0", b"\x9f"]
 TEXTS += [bytes([ord("A") + it]) for it in range(TINY_VOCAB - 1 - len(TEXTS))]
 
+# Another tokenizer's, whose last tokens take several of those.
+LONGER = [*TEXTS[:-4], b"AB", b"CDE", b"FF", b"GH"]
+
 
 def spell(text, style):
     if style == BYTE_LEVEL:
@@ -43,8 +46,8 @@ def make_tokenizer(names, style, **special):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
 
 
-def add_tokenizer(folder, style=BYTE_LEVEL, order=range(TINY_VOCAB)):
-    names = [*(spell(it, style) for it in TEXTS), ENDS[style]]
+def add_tokenizer(folder, style=BYTE_LEVEL, order=range(TINY_VOCAB), texts=TEXTS):
+    names = [*(spell(it, style) for it in texts), ENDS[style]]
     make_tokenizer([names[it] for it in order], style, eos_token=ENDS[style]).save_pretrained(
         folder
     )

@@ -79,13 +79,6 @@ class DraftSpy:
     def counted_draft_rows(self):
         return sum(self.draft_rows)
 
-    def count_lookups(self):
-        (source,) = self.model_runner.speculator.drafter.sources
-        source.expect = mock.Mock(wraps=source.expect)
-
-    def counted_lookups(self):
-        return self.model_runner.speculator.drafter.sources[0].expect.call_count
-
     def imitate_a_gpu(self, emulated_kernels, joins_passes=True):
         graphs.imitate_a_gpu(self.model_runner.speculator, emulated_kernels, joins_passes)
 

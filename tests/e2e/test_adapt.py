@@ -3,12 +3,26 @@ import shlex
 import shutil
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
 
+from tests import respelled
 from tests.commands import VOLLEY
 from tests.e2e import counting, oracle
-from tests.e2e.engines import accepted_by_position, generate, greedy, tiny_engine, tokens_of
+from tests.e2e.engines import (
+    accepted_by_position,
+    engine,
+    generate,
+    greedy,
+    tiny_engine,
+    tokens_of,
+    volley,
+)
 from tests.models import TINY_VOCAB, add_tokenizer
+from vllm_volley import conversations
+from vllm_volley.adapt.answers import Update
+from vllm_volley.adapt.job import Job
+from vllm_volley.adapt.run import run
 
 
 def tokens_a_step(target, spec):
@@ -57,3 +71,26 @@ def test_a_killed_run_resumes_and_its_drafter_is_accepted_more_often(tmp_path):
     third = subprocess.run(command, capture_output=True, text=True)
     assert third.returncode == 1
     assert "already holds a finished model" in third.stderr
+
+
+def test_any_model_becomes_a_parallel_drafter_that_drafts_tokens_it_lacked(tmp_path):
+    target, draft, out = (str(tmp_path / it) for it in ("target", "draft", "out"))
+    for folder in target, draft:
+        counting.speaker().save_pretrained(folder)
+    # To the target, every third of the tokens that it counts is two letters.
+    texts = [it * 2 if i in range(10, 23, 3) else it for i, it in enumerate(respelled.TEXTS)]
+    respelled.add_tokenizer(target, texts=texts)
+    respelled.add_tokenizer(draft, respelled.SENTENCEPIECE)
+    job = Job(draft, target, tmp_path / "data", Path(out), 9, 4, 32)
+    job.data.write_text("".join(f"{a}{b}\n" for a in "IJKLMNOPQR" for b in "IJKLMNOPQR"))
+
+    def count(requests):
+        each = zip(requests, counting.texts(len(requests), 32).tolist(), strict=True)
+        yield from ([], [Update(it.number, answer, True) for it, answer in each])
+
+    run(job, conversations.load(job.data), lambda requests: closing(count(requests)))
+    prompts, answers = counting.prompts_and_answers()
+    with engine(target, speculative_config=volley(out)) as llm:
+        assert tokens_of(generate(llm, prompts, greedy(28))) == answers
+        # Without those tokens, no draft could be right for three in a row.
+        assert accepted_by_position(llm)[2] > 0.3

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests import respelled
 from tests.commands import STORED, files_limited_to
 from tests.e2e import oracle
 from tests.models import add_tokenizer, make_tiny
@@ -18,30 +19,40 @@ from vllm_volley.adapt import answers, checkpoint, examples, training
 from vllm_volley.adapt.examples import Example
 from vllm_volley.adapt.job import Job
 from vllm_volley.adapt.rows import lay_out
-from vllm_volley.adapt.student import Student
+from vllm_volley.adapt.student import Student, loss
+from vllm_volley.adapt.translation import AddedRow
 from vllm_volley.cli import adapt as command
 from vllm_volley.cli import engine
 
 MASK = 39
 
 
-def test_each_training_row_is_the_row_that_the_merged_drafter_computes(tmp_path):
-    student, rng = Student(add_tokenizer(make_tiny(tmp_path / "base")), MASK, 4), random.Random(0)
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("mask", [MASK, None])
+def test_each_training_row_is_the_row_that_the_merged_drafter_computes(mask, is_tied, tmp_path):
+    base, rng = make_tiny(tmp_path / "base", tie_word_embeddings=is_tied), random.Random(0)
+    student = Student(add_tokenizer(base), mask, 4, [AddedRow(b"a", (1, 2)), AddedRow(b"b", (3,))])
     with torch.no_grad():
         for weight in student.learned().values():
             weight += 0.05 * torch.randn_like(weight)
     checkpoint.save_delta(student, tmp_path / "delta")
     checkpoint.merge(tmp_path / "delta", tmp_path / "merged")
-    example = Example(rng.choices(range(MASK), k=5), rng.choices(range(MASK), k=12))
-    text, merged = example.prompt + example.answer, oracle.load(str(tmp_path / "merged"))
+    merged, tokens = oracle.load(str(tmp_path / "merged")), [*range(MASK), *[40, 41] * 5]
+    assert merged.config.volley_added_tokens == ["61", "62"]
+    batch = [Example(*(rng.choices(tokens, k=k) for k in it)) for it in ((5, 12), (9, 4))]
 
-    logits, rows = student._logits(example, rng)
-    assert set(rows.depths.tolist()) == {0, 1, 2, 3}
-    for actual, (_, position, depth, label) in zip(logits, zip(*rows, strict=True), strict=True):
-        inputs = text[: position - depth + 1] + [MASK] * depth
-        expected = merged(torch.tensor([inputs])).logits[0, -1]
-        torch.testing.assert_close(actual, expected, atol=0.02, rtol=0)
-        assert label == text[position + 1]
+    # As on an accelerator, they share a pass.
+    laid = [(lay_out(it, 4 if mask else 1, MASK, rng), len(it.prompt) - 1) for it in batch]
+    results = student.run(laid)
+    assert set(results[0][1].depths.tolist()) == ({0, 1, 2, 3} if mask else {0})
+    for (prompt, answer, _), (logits, rows) in zip(batch, results, strict=True):
+        for actual, _, position, depth, label in zip(logits, *rows, strict=True):
+            inputs = (prompt + answer)[: position - depth + 1] + [MASK] * depth
+            expected = merged(torch.tensor([inputs])).logits[0, -1]
+            torch.testing.assert_close(actual, expected, atol=0.02, rtol=0)
+            assert label == (prompt + answer)[position + 1]
+    sum(loss(*it) for it in results).backward()
+    assert all(weight.grad.any() for weight in student.learned().values())
 
 
 def test_deeper_rows_are_kept_in_pards_shares():
@@ -274,6 +285,33 @@ def test_acceptance_comes_with_its_count_and_a_caution_if_few(num_prompts, num_h
     assert adapt() == 0
     assert f"on {num_held_out} held-out answers, of {8 * num_held_out} tokens" in adapt.out
     assert ("too few answers to rely on" in adapt.out) == (num_held_out < 16)
+
+
+def test_a_sequential_drafter_is_kept_only_if_its_acceptance_rose(adapt, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "LEARNING_RATE", 0)
+        assert adapt("model", "--sequential") == 1
+    assert "Acceptance did not rise" in adapt.err
+    assert not Path("out/config.json").exists()
+    monkeypatch.setattr(training, "LEARNING_RATE", 0.3)
+    monkeypatch.setattr(training, "MAX_SEQUENTIAL_EPOCHS", 8)
+    assert adapt("model", "--sequential") == 0
+    assert len(adapt.requests) == 20
+    assert "pard_token" not in Path("out/config.json").read_text()
+
+
+@pytest.mark.parametrize(("flags", "added"), [([], [b"AB", b"CDE"]), (["--sequential"], [])])
+def test_across_tokenizers_a_parallel_drafter_gets_the_tokens_in_use(
+    flags, added, adapt, monkeypatch
+):
+    respelled.add_tokenizer("model", texts=[b"\n", *respelled.LONGER[-4:-2], *respelled.TEXTS[3:]])
+    drafter = respelled.add_tokenizer(make_tiny("other"), respelled.SENTENCEPIECE)
+    Path("prompts.txt").write_text("".join(f"{a}{b}\n" for a in "IJKLM" for b in "NOPQ"))
+    monkeypatch.setattr(training, "LEARNING_RATE", 0.1)
+    assert adapt(drafter, *flags) == 0
+    config = json.loads(Path("out/config.json").read_text())
+    assert config.get("volley_added_tokens", []) == [it.hex() for it in added]
+    assert config["vocab_size"] == 40 + len(added)
 
 
 def test_a_run_that_the_first_release_left_resumes(adapt, monkeypatch):

@@ -1,12 +1,9 @@
 import random
-from types import SimpleNamespace
 
-import pytest
 import torch
 
 from tests.e2e import oracle
-from vllm_volley.spec_decode.values import DraftPlan
-from vllm_volley.spec_decode.worker.sources import matching, repeats
+from vllm_volley.spec_decode.worker import matching
 
 
 def test_drafts_continue_the_longest_and_then_latest_match():
@@ -24,21 +21,3 @@ def test_tokens_match_by_their_ids_and_not_by_their_bytes():
     """The bytes of a 1 also occur across the edge from 256 to 0."""
     match = matching.continuation(torch.tensor([[1, 8, 9, 256, 0, 1]], dtype=torch.int32), 3)
     assert (match.tokens.tolist(), match.length.tolist()) == ([[8, 9, 256]], [[1]])
-
-
-@pytest.mark.parametrize("at_once", [1, repeats.TOKENS_AT_ONCE])
-def test_a_repeat_is_found_anywhere_in_a_long_text_if_it_is_long_enough(at_once, monkeypatch):
-    monkeypatch.setattr(repeats, "TOKENS_AT_ONCE", at_once)
-    size = 3 * matching.WINDOW
-    texts = torch.arange(size).repeat(3, 1)
-    texts[0, -2:], texts[2, 99] = torch.tensor([5, 6]), 5
-    lengths = torch.tensor([size, 0, 100])
-    requests = SimpleNamespace(
-        all_token_ids=SimpleNamespace(gpu=texts), total_len=SimpleNamespace(gpu=lengths)
-    )
-    indices = torch.tensor([2, 0])
-    batch = SimpleNamespace(
-        num_reqs=2, idx_mapping=indices, seq_lens_cpu_upper_bound=lengths[indices] - 1
-    )
-    match = repeats.Repeats(requests, 2, 4).expect(SimpleNamespace(batch=batch), DraftPlan(2))
-    assert match.tokens.tolist() == [[-1, -1], [7, 8]]

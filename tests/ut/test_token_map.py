@@ -1,5 +1,6 @@
 """Which of a drafter's tokens stands for which of the target's."""
 
+import random
 from importlib.resources import files
 
 import pytest
@@ -9,6 +10,7 @@ from vllm.tokenizers import get_tokenizer
 
 from tests.models import GPT2, SMOLLM
 from tests.respelled import BYTE_LEVEL, SENTENCEPIECE, make_tokenizer
+from vllm_volley.spec_decode.config.own_tokens import FOR_DRAFTS, OwnText, num_positions
 from vllm_volley.spec_decode.config.token_map import NONE, TokenMap, Vocabulary
 from vllm_volley.spec_decode.worker.passes.translation import OtherTokens
 
@@ -76,9 +78,38 @@ def test_published_tokenizers_share_words_and_bytes(source, name, tmp_path):
         str(tmp_path) if name else source, tokenizer_mode="mistral" if name else "hf"
     )
     draft = AutoTokenizer.from_pretrained(SMOLLM)
-    token_map = TokenMap.between(Vocabulary(target, len(target)), Vocabulary(draft, len(draft)))
+    vocabularies = [Vocabulary(it, len(it)) for it in (target, draft)]
+    token_map = TokenMap.between(*vocabularies)
     text = " the cat is on a table 🦔"
     tokens = target.encode(f"So{text}", add_special_tokens=False)[1:]
     assert draft.decode(token_map.inputs[tokens]).startswith(text[:-2])
     assert token_map.outputs[target.eos_token_id] == draft.eos_token_id
     assert (token_map.outputs != NONE).sum() > 15000
+    for ours, theirs in (vocabularies, vocabularies[::-1]):
+        check_own_text(ours, theirs)
+
+
+def check_own_text(target, draft):
+    token_map, rng = TokenMap.between(target, draft), random.Random(0)
+    text = "def f(x):\n    return 12345  # Привет, 世界 🦔\n\nHamburgers.".encode()
+    tokens = [*target.split(text), target.ids[b"\x9f"]]
+    own = OwnText(target, draft, token_map).read(tokens)
+    assert b"".join(map(draft.texts.get, own)) == text + b"\x9f"
+
+    # A position never changes once the target has passed its number, and there is always room.
+    tokens += rng.choices(range(target.size), k=400)
+    whole, growing = (OwnText(target, draft, token_map) for _ in range(2))
+    whole.read(tokens)
+    for count, token in enumerate(tokens, 1):
+        assert growing.read([token])[:count] == whole.tokens[:count]
+        assert count <= len(growing.tokens) <= num_positions(count) - FOR_DRAFTS
+
+
+def test_the_drafters_tokens_are_joined_and_split_as_the_target_would():
+    tokenizers = map(AutoTokenizer.from_pretrained, (GPT2, SMOLLM))
+    target, draft = (Vocabulary(it, len(it)) for it in tokenizers)
+    own, made = OwnText(target, draft, TokenMap.between(target, draft)), []
+    for token in draft.split(text := b"In 2019:\n    def __init__"):
+        made[-1:] = own.in_targets_tokens(made[-1] if made else None, token)
+    assert target.tokenizer.decode(made).encode() == text
+    assert made[:3] == list(target.split(b"In 2019:"))

@@ -9,7 +9,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests import respelled
 from tests.ascend.e2e import variants
 from tests.ascend.e2e.conftest import SIMULATED_NPU, simulated_npu_only
-from tests.e2e import counting, drafting, scripted, trained_heads
+from tests.e2e import counting, drafting, known_text, scripted, trained_heads
 from tests.e2e.engines import (
     acceptance,
     engine,
@@ -22,7 +22,7 @@ from tests.e2e.engines import (
 )
 from tests.e2e.multicard.cluster import cluster
 from tests.e2e.test_doctor import volley as volley_command
-from tests.models import DEEPSEEK, add_tokenizer, make_speaking, make_tiny
+from tests.models import DEEPSEEK, add_characters, add_tokenizer, make_speaking, make_tiny
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -242,3 +242,17 @@ def test_every_sampling_option_runs_under_speculation(rule, target, tmp_path):
     assert all({7, 8} < set(score) for score in allowed.logprobs)
     assert not set(worded.text) & {"a", "b"}
     assert digits.text.isdigit()
+
+
+@pytest.mark.parametrize("kind", ["pard", pytest.param("dflash", marks=pytest.mark.long)])
+def test_sources_run_past_k_under_async_scheduling_and_add_no_wait(kind, tmp_path, monkeypatch):
+    script, (target, spec) = scripted.use(monkeypatch, tmp_path), counting.make(kind, tmp_path)
+    script(2, 2, 0)
+    settings = {"skip_tokenizer_init": False, "max_num_batched_tokens": 128}
+    settings["compilation_config"] = {"decode_cudagraph_capture_request_sizes": [4]}
+    with npu_engine(add_characters(target), speculative_config=spec, **settings) as llm:
+        assert known_text.check(llm) > 20
+        if SIMULATED_NPU:
+            llm.collective_rpc("count_steps")
+            generate(llm, counting.prompts_and_answers()[0][:1], greedy(40))
+            assert max(waits for _, waits, _ in llm.collective_rpc("counted_steps")[0][1:]) == 1

@@ -9,8 +9,9 @@ from vllm.exceptions import VLLMValidationError
 
 from tests import respelled
 from tests.ascend.e2e.conftest import SIMULATED_NPU, simulated_npu_only
-from tests.e2e import counting, drafting, scripted, trained_heads
+from tests.e2e import counting, drafting, known_text, scripted, trained_heads
 from tests.e2e.engines import counter, engine, generate, greedy, tiny_engine, tokens_of, volley
+from tests.models import add_characters
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -176,3 +177,10 @@ def test_a_drafter_with_another_tokenizer_keeps_the_text(target, plain, tmp_path
     with engine(own, speculative_config=volley(other), **ON_VENDOR) as llm:
         assert tokens_of(generate(llm, PROMPTS, SEEDED)) == plain[1]
         assert greedy_acceptance(llm, plain[0]) > 0.7
+
+
+def test_sources_give_drafts_within_k(tmp_path, monkeypatch):
+    scripted.use(monkeypatch, tmp_path)(K, K, 0)
+    spec, target = speculation("pard", tmp_path), add_characters(str(tmp_path / "target"))
+    with engine(target, speculative_config=spec, **ON_VENDOR) as llm:
+        assert known_text.check(llm) == 1 + K

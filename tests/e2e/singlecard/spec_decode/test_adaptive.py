@@ -227,18 +227,6 @@ def test_a_sliding_window_drafter_never_writes_to_blocks_that_it_gave_up(
     assert not wrong_drafts(drafter, steps)
 
 
-def test_n_gram_drafting_does_not_run_when_no_drafts_are_wanted(steer, target):
-    steer(0)
-    with tiny_engine(target, speculative_config=adaptive(None)) as llm:
-        llm.collective_rpc("count_lookups")
-        generate(llm, tiny_prompts([9]), greedy(8))
-        steer(K)
-        generate(llm, tiny_prompts([9]), greedy(8, extra_args={"volley": "off"}))
-        assert llm.collective_rpc("counted_lookups") == [0]
-        generate(llm, tiny_prompts([9]), greedy(8))
-        assert llm.collective_rpc("counted_lookups") > [0]
-
-
 def test_the_planner_is_told_what_is_missing_waiting_and_left(target, tmp_path, monkeypatch):
     log = tmp_path / "steps"
 

@@ -4,7 +4,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests import respelled
-from tests.e2e import drafting, scripted
+from tests.e2e import drafting, oracle, scripted
 from tests.e2e.engines import (
     acceptance,
     cpu_only,
@@ -44,6 +44,40 @@ def test_the_drafts_are_those_of_the_same_model_with_the_targets_tokenizer(
             assert tokens_of(results) == answers
             assert not drafting.wrong_drafts(drafter, steps)
         assert results[-1].num_cached_tokens
+
+
+@cpu_only
+def test_a_drafter_at_its_own_positions_says_what_it_would_from_scratch(monkeypatch, tmp_path):
+    """Through chunks, skipped steps, catching up, preemption and cached prefixes."""
+    scripted.use(monkeypatch, tmp_path)(0, 0, 4, 4, 0, 0, 0, scripted.COSTED, scripted.MIXED, 4, 4)
+    target = respelled.add_tokenizer(make_tiny(tmp_path / "target"), texts=respelled.LONGER)
+    drafter = respelled.add_tokenizer(drafting.language_model(tmp_path / "drafter").path)
+    spec = volley(drafter, adaptive=True, draft_weights="original")
+    end = len(respelled.TEXTS)
+
+    def in_pieces(tokens):
+        texts = (respelled.LONGER[it] if it < end else None for it in tokens)
+        return [
+            piece
+            for token, text in zip(tokens, texts, strict=True)
+            for piece in (
+                [respelled.TEXTS.index(bytes([it])) for it in text]
+                if text and text not in respelled.TEXTS
+                else [token]
+            )
+        ]
+
+    prompts = [[end - 3] * 10 + it for it in tiny_prompts([3, 17, 70, 100])]
+    with engine(target, speculative_config=spec) as llm:
+        answers = tokens_of(generate(llm, prompts, greedy(40, extra_args={"volley": "off"})))
+        llm.collective_rpc("preempt_now_and_then", args=(29,))
+        for _ in "from blocks that lack draft KV", "from blocks that have it":
+            results, steps = drafting.watch(llm, prompts, greedy(40), answers)
+            assert tokens_of(results) == answers
+            guesses = [(in_pieces(a), in_pieces(b)) for *_, each in steps for a, b in each if b]
+            assert len(guesses) > 20
+            for context, drafts in guesses:
+                assert drafts == oracle.greedy_tokens(drafter, context, len(drafts))
 
 
 @cpu_only
