@@ -14,6 +14,7 @@ import os
 import statistics
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
@@ -56,7 +57,9 @@ def answer(
     texts: dict[str, dict[str, list[int]]] = {name: {} for name in engines}
     steps: dict[str, list[tuple[float, DraftPlan]]] = {name: [] for name in engines}
     for core, (number, prompt) in itertools.product(cores.values(), enumerate(prompts)):
-        core.add_request(str(number), {"prompt_token_ids": prompt}, params)
+        # A salt of its own keeps it from copying an earlier answer to the same prompt.
+        salted = {"prompt_token_ids": prompt, "cache_salt": uuid.uuid4().hex}
+        core.add_request(str(number), salted, params)
     while busy := [name for name, core in cores.items() if core.has_unfinished_requests()]:
         name = min(busy, key=lambda name: sum(map(len, texts[name].values())))
         started = time.perf_counter()

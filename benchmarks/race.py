@@ -19,7 +19,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import openai
 from rich.console import Console
@@ -33,6 +33,9 @@ SERVE = (
 )
 DRAFTER = json.dumps({"method": "volley", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"})
 DEFAULT = [f"Plain={SERVE}", f"Speculating={SERVE} --speculative-config '{DRAFTER}'"]
+
+# The fields of a prompt's line that are sent with it.
+SETTINGS = "prediction", "response_format", "structured_outputs", "tools", "tool_choice"
 
 
 class Answer(NamedTuple):
@@ -56,7 +59,7 @@ class Contestant:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.group, number)
 
-    async def take_turn(self, rows: list[dict[str, str]], max_tokens: int) -> None:
+    async def take_turn(self, rows: list[dict[str, Any]], max_tokens: int) -> None:
         self.send_signal(signal.SIGCONT)
         key = "unused" if self.group else os.environ.get("RACE_API_KEY", "unused")
         async with openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0) as api:
@@ -72,7 +75,7 @@ class Contestant:
         return sum(it.num_tokens - 1 for it in answers) / seconds
 
 
-async def ask(api: openai.AsyncOpenAI, model: str, row: dict[str, str], max_tokens: int) -> Answer:
+async def ask(api: openai.AsyncOpenAI, model: str, row: dict[str, Any], max_tokens: int) -> Answer:
     started, pieces, num_tokens = time.perf_counter(), [], 0
     async for chunk in await api.chat.completions.create(
         model=model,
@@ -81,9 +84,12 @@ async def ask(api: openai.AsyncOpenAI, model: str, row: dict[str, str], max_toke
         max_tokens=max_tokens,
         stream=True,
         stream_options={"include_usage": True},
+        extra_body={key: value for key, value in row.items() if key in SETTINGS},
     ):
         now = time.perf_counter() - started
-        pieces += [(now, it.delta.content) for it in chunk.choices if it.delta.content]
+        for delta in (it.delta for it in chunk.choices):
+            calls = (it.function.arguments for it in delta.tool_calls or () if it.function)
+            pieces += [(now, it) for it in (delta.content, *calls) if it]
         num_tokens = chunk.usage.completion_tokens if chunk.usage else num_tokens
     text, first = "".join(piece for _, piece in pieces), pieces[0][0] if pieces else now
     return Answer(row.get("task", "other"), text, num_tokens, first, now)

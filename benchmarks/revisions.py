@@ -15,6 +15,7 @@ import os
 import sys
 import tempfile
 import time
+import uuid
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,9 @@ def serve(pipe: Connection, target: str, speculation: dict[str, Any] | None, tok
             ids = llm.get_tokenizer().apply_chat_template(
                 chat, add_generation_prompt=True, return_dict=False
             )
-            core.add_request(str(number), {"prompt_token_ids": ids}, params)
+            # A salt of its own keeps it from copying an earlier answer to the same prompt.
+            salted = {"prompt_token_ids": ids, "cache_salt": uuid.uuid4().hex}
+            core.add_request(str(number), salted, params)
         started = time.perf_counter()
         results = [] if prompts else core.step()
         seconds = time.perf_counter() - started

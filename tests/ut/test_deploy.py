@@ -29,7 +29,7 @@ def exported_series():
         r'_(gauge|counter|histogram)_cls\(\s*name="(.*?)"', folder / "metrics/loggers.py"
     )
     counters = find(r'"(vllm:spec_decode_\w+)"', folder / "spec_decode/metrics.py")
-    metrics += [("counter", name) for name in (*counters, transport.UNDRAFTED)]
+    metrics += [("counter", name) for name in (*counters, *transport.COUNTERS)]
     metrics += [("gauge", name) for name in transport.GAUGES]
     return {name + suffix for kind, name in metrics for suffix in SUFFIXES[kind]}
 
@@ -47,7 +47,7 @@ def test_queries_name_only_series_that_a_server_exports(path, queries):
 def test_the_dashboard_plots_each_of_volleys_metrics():
     panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
-    assert [name for name in (*transport.GAUGES, transport.UNDRAFTED) if name not in queries] == []
+    assert [name for name in (*transport.GAUGES, *transport.COUNTERS) if name not in queries] == []
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,8 @@ def _bytes_of(tokenizer: Any) -> list[bytes]:
 
     # vLLM marks its wrapper so. Its own test would import vLLM into `volley adapt`.
     if getattr(tokenizer, "IS_MISTRAL_TOKENIZER", False):
-        spelling = xgrammar.VocabType["RAW" if tokenizer.is_tekken else "BYTE_FALLBACK"]
+        if tokenizer.is_tekken:  # Its `vocab` has lost the bytes that are not whole UTF-8.
+            return list(map(tokenizer.tokenizer.id_to_byte_piece, range(len(tokenizer.vocab))))
+        spelling = xgrammar.VocabType.BYTE_FALLBACK
         return xgrammar.TokenizerInfo(tokenizer.vocab, spelling).decoded_vocab
     return xgrammar.TokenizerInfo.from_huggingface(tokenizer, stop_token_ids=[0]).decoded_vocab
