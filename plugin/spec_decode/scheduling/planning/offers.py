@@ -10,8 +10,8 @@ from .costs import CostModel
 from .forecast import hopeful
 from .values import Offer, Setup
 
-# A token takes the place of the drafter's from this rate on. A model reads the same text, and does
-# better than its usual rate where a source has something, so it takes more to displace a model's.
+# A token takes the place of the drafter's if its rate is above the drafter's, and at least this. A
+# model reads the same text, and does better than usual where a source has something.
 SURE_BESIDE_A_MODEL, SURE = 0.8, 0.5
 
 
@@ -26,8 +26,9 @@ class Step(NamedTuple):
     drafting: DraftWork
 
 
-def sure_rate(setup: Setup) -> float:
-    return SURE_BESIDE_A_MODEL if setup.needs.kv_cache or setup.needs.target_features else SURE
+def sure_rate(setup: Setup, drafters_rate: float) -> float:
+    is_model = setup.needs.kv_cache or setup.needs.target_features
+    return max(SURE_BESIDE_A_MODEL, drafters_rate) if is_model else SURE
 
 
 def num_sure(offer: Offer, bar: float) -> int:

@@ -39,7 +39,7 @@ class Planner:
 
         Returns how many of each offer's tokens to verify, and its request's `need` after that.
         """
-        bar = offers.sure_rate(self.setup)
+        bar = offers.sure_rate(self.setup, self.tally.drafters_rate)
         taken = {
             # Blanks are displaced by anything.
             name: min(offers.num_sure(offer, bar * (name not in self.padded)), lengths[name])

@@ -8,6 +8,8 @@ from .values import StepRecord, Verdict
 
 # Acceptance is near zero if at most this share of first drafts was accepted, of at least so many.
 NEAR_ZERO, ENOUGH_DRAFTS = 0.02, 20
+# The drafter's rate averages about so many tokens, and at first has one miss in this many.
+MEMORY, FIRST_WEIGHT = 200, 4
 
 
 class Tally:
@@ -18,6 +20,8 @@ class Tally:
         self.verified: Counter[str] = Counter()
         self.accepted: Counter[str] = Counter()
         self.num_verified = self.num_accepted = 0
+        # Of the drafter's recent tokens, those that were judged and those that were wrong.
+        self.num_judged, self.num_wrong = float(FIRST_WEIGHT), 1.0
 
     def note(self, request_id: str, reason: str | None) -> None:
         if self.reasons.get(request_id, TOO_SHORT):
@@ -48,6 +52,15 @@ class Tally:
         for verdict in verdicts:
             self.num_verified += verdict.num_verified > 0
             self.num_accepted += verdict.num_accepted > 0
+            is_wrong = verdict.num_accepted < verdict.num_verified
+            kept = (1 - 1 / MEMORY) ** (count := verdict.num_accepted + is_wrong)
+            self.num_judged = kept * self.num_judged + count
+            self.num_wrong = kept * self.num_wrong + is_wrong
+
+    @property
+    def drafters_rate(self) -> float:
+        """The chance that one of its drafts is right, if those before it are."""
+        return 1 - self.num_wrong / self.num_judged
 
     @property
     def acceptance_is_near_zero(self) -> bool:

@@ -6,7 +6,7 @@ take the longest. This reads the grammar's masks, so it serves each of vLLM's ba
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from vllm.v1.request import Request
@@ -23,7 +23,7 @@ SPARE = re.compile("<0x..>")
 
 
 class Forced(Source):
-    FIRST_RATES = 0.99, 0.88, 0.85, 0.6
+    FIRST_RATES: ClassVar[Sequence[float]] = 0.99, 0.88, 0.85, 0.6
 
     def __init__(self, pooled: Rates, request: Request, manager: Any) -> None:
         """manager: vLLM's `StructuredOutputManager`."""

@@ -7,6 +7,7 @@ to where it left, as after an edit, and otherwise take the longest match, the la
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 from .base import Rates, Source
 from .text import END, Text
@@ -26,7 +27,7 @@ REPLACING = 3
 
 
 class Passage(Source):
-    FIRST_RATES = (
+    FIRST_RATES: ClassVar[Sequence[float]] = (
         *(0.0, 0.2, 0.35, 0.5, 0.65, 0.75, 0.85, 0.92, 0.96),
         *(0.5, 0.7, 0.85, 0.9, 0.92, 0.94, 0.95, 0.96, 0.97),
     )

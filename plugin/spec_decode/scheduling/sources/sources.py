@@ -49,8 +49,10 @@ class Sources:
         """settings: the speculative config. manager: vLLM's `StructuredOutputManager`."""
         self.settings, self.manager, found = settings, manager, draft_spec.of(settings)
         self.copies = found.options.copy_repeats or not found.has_weights
-        self.pooled = {it: Rates(Passage.FIRST_RATES) for it in (PREDICTION, REPEATS, ANSWERS)}
-        self.pooled[GRAMMAR] = Rates(grammar.Forced.FIRST_RATES)
+        first = dict.fromkeys((PREDICTION, REPEATS, ANSWERS), Passage.FIRST_RATES)
+        first[GRAMMAR] = grammar.Forced.FIRST_RATES
+        # For greedy requests, and for sampled ones, which stray more.
+        self.pooled = [{name: Rates(it) for name, it in first.items()} for _ in range(2)]
         is_single = found.options.single_tenant
         is_kept = self.copies and bool(settings.suffix_decoding_max_cached_requests)
         self.answers = Answers(
@@ -84,9 +86,12 @@ class Sources:
             if reading.guess.tokens:
                 yield request, reading.guess
 
+    def _pooled_for(self, request: Request) -> dict[str, Rates]:
+        return self.pooled[request.sampling_params.temperature > 0]
+
     def _begin(self, request: Request) -> _Reading:
         reading, settings = _Reading(request), self.settings
-        sources, pooled = reading.sources, self.pooled
+        sources, pooled = reading.sources, self._pooled_for(request)
         if text := prediction.of_request(request.sampling_params):
             sources[PREDICTION] = Passage(pooled[PREDICTION], text).from_the_start()
         if request.use_structured_output:
@@ -100,7 +105,8 @@ class Sources:
         answers, passage = self.answers.seen_by(request), reading.sources.get(ANSWERS)
         if answers and answers is not getattr(passage, "source", None):
             longest = self.settings.suffix_decoding_max_tree_depth
-            reading.sources[ANSWERS] = Passage(self.pooled[ANSWERS], answers, 1, longest)
+            pooled = self._pooled_for(request)[ANSWERS]
+            reading.sources[ANSWERS] = Passage(pooled, answers, 1, longest)
         if request.use_structured_output and not _has_long_rollback(request):
             most = min(most, self.settings.num_speculative_tokens - 1)
         allowed, guesses = functools.partial(grammar.num_allowed, self.manager, request), [NO_GUESS]

@@ -4,6 +4,7 @@ The engines have the default options. Drafts are steered to be right, so that ea
 the middle of accepted ones. K is held steady, then follows a script, and then the clock.
 """
 
+import itertools
 import json
 import re
 
@@ -31,7 +32,6 @@ from tests.models import END, ON_CPU
 # One for each way of drafting. The differential test always has the others too.
 USUAL = "sequential", "pard", "p-eagle", "suffix", "hybrid", "eagle-3"
 KINDS = [*USUAL, *(pytest.param(it, marks=pytest.mark.long) for it in ("mlp", "n-gram", "pard-2"))]
-OFF = {"extra_args": {"volley": "off"}}
 SCHEMA = {
     "type": "object",
     "properties": {"a": {"enum": ["red", "blue"]}, "b": {"type": "boolean"}},
@@ -54,7 +54,8 @@ def _steady(script):
 @pytest.fixture(scope="module", params=KINDS)
 def llm(request, script, target, tmp_path_factory):
     drafter = EVERY_KIND[request.param](tmp_path_factory.mktemp("drafter"), target)
-    spec = defaults if ON_CPU else volley  # A script reaches only an engine that was forked.
+    # A script reaches only an engine that was forked. With no model, only a fixed K has a drafter.
+    spec = defaults if ON_CPU and request.param != "suffix" else volley
     with engine(target, speculative_config=spec(drafter.path, K)) as llm:
         yield llm
 
@@ -200,20 +201,25 @@ def test_the_prefix_cache_hits_as_often_as_without_speculation(llm, plain):
 
 
 def test_one_request_can_turn_drafting_off(llm, plain):
-    prompts = tiny_prompts([5, 20], seed=4)
-    answers = tokens_of(generate(plain, prompts, greedy(21)))
+    prompts, seeds = tiny_prompts([5, 20], seed=4), itertools.count()
 
-    def run(params):
+    def run(*switches):
+        """Each text is new, so that no source displaces the drafts."""
+        hot = {"temperature": 2, "max_tokens": 21, "ignore_eos": True}
+        params = [SamplingParams(seed=next(seeds), **hot) for _ in switches]
+        answers = tokens_of(generate(plain, prompts, params))
+        for own, switch in zip(params, switches, strict=True):
+            own.extra_args = {"volley": switch}
         before = counter(llm, "spec_decode_num_drafts")
         results, steps = watch(llm, prompts, params, answers, all_right=True)
         assert tokens_of(results) == answers
         return counter(llm, "spec_decode_num_drafts") - before, bool(steps)
 
-    assert run(greedy(21, extra_args={"volley": "on"})) == (8, True)
-    assert run([greedy(21, **OFF), greedy(21)]) == (4, True)
-    assert run(greedy(21, **OFF)) == (0, False)
+    assert run("on", "on") == (8, True)
+    assert run("off", "on") == (4, True)
+    assert run("off", "off") == (0, False)
     with pytest.raises(VLLMValidationError, match='Set it to "on" or "off"'):
-        run(greedy(21, extra_args={"volley": False}))
+        run(False, False)
 
 
 @pytest.mark.parametrize("fault", ["nan", "inf", pytest.param("ids", marks=cpu_only)])
