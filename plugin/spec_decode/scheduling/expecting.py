@@ -57,9 +57,11 @@ class Expecting:
     def laying_sources_over_drafts(self) -> Iterator[None]:
         """Within it, `spec_token_ids` holds them."""
         changed = self._lay_over() if self.sources else []
+        laid = [request.spec_token_ids for request, _ in changed]
         yield
-        for request, drafts in changed:
-            if request.spec_token_ids:  # It was left out, and the workers keep only the drafter's.
+        for (request, drafts), tokens in zip(changed, laid, strict=True):
+            # If it was left out of the step, the workers keep only the drafter's.
+            if request.spec_token_ids is tokens:
                 request.spec_token_ids = drafts
 
     def _lay_over(self) -> list[tuple[Request, list[int]]]:

@@ -92,9 +92,18 @@ class ModelRunner(GPUModelRunner):
             most = self.reach if self.plan.expected else self.num_speculative_steps
             self.rejection_sampler.num_speculative_steps = most
         if grammar_output and (names := grammar_output.structured_output_request_ids):
-            stride = len(grammar_output.grammar_bitmask) // len(names)
-            self.structured_outputs_worker.mask_stride = stride
+            self._take_masks(len(grammar_output.grammar_bitmask), len(names))
         return super().sample(hidden_states, input_batch, grammar_output)
+
+    def _take_masks(self, num_masks: int, num_requests: int) -> None:
+        """vLLM expects K + 1 for each request, and its buffers may not grow by themselves."""
+        worker = self.structured_outputs_worker
+        worker.mask_stride = num_masks // num_requests
+        for name in ("logits_indices", "grammar_bitmask"):
+            if isinstance(buffer := getattr(worker, name), Tensor) and len(buffer) < num_masks:
+                # Another stream fills it, and must not start while the memory is still in use.
+                worker.copy_stream.wait_stream(self.main_stream)
+                setattr(worker, name, buffer.new_empty(num_masks, *buffer.shape[1:]))
 
     def _blank_drafts(self, batch: Any) -> None:
         """No rule accepts a draft of -1. It is written only now, since it has no embedding."""
