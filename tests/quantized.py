@@ -101,11 +101,16 @@ def compressed_tensors(layers, preset, weights=None, inputs=None):
         height, width = args.block_structure or (len(weight) // rows, weight.shape[1] // columns)
         padded = nn.functional.pad(weight, (0, 0, 0, -len(weight) % height))
         blocks = padded.view(rows, height, columns, width)
-        scales, zeros = tool.utils.calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+        if (overall := getattr(layer, "weight_global_scale", None)) is not None:
+            overall.copy_(tool.utils.generate_gparam(weight.min(), weight.max()))
+        ends = blocks.amin((1, 3)), blocks.amax((1, 3))
+        scales, zeros = tool.utils.calculate_qparams(*ends, args, overall)
         layer.weight_scale.data = scales.view(layer.weight_scale.shape)
         layer.weight_zero_point.data = zeros.view(layer.weight_scale.shape)
         rounded.append(
-            tool.fake_quantize(weight, layer.weight_scale, layer.weight_zero_point, args)
+            tool.fake_quantize(
+                weight, layer.weight_scale, layer.weight_zero_point, args, global_scale=overall
+            )
         )
         if hasattr(layer, "input_scale"):
             layer.input_scale.fill_(0.04)
@@ -132,6 +137,26 @@ def fp8(layers):
     return renamed, config | {"weight_block_size": [128, 128]}
 
 
+def model_opt(layers, algorithm):
+    """Its tensors are those of compressed-tensors, under other names, and its scale multiplies."""
+    tensors, _ = compressed_tensors(layers, {"NVFP4": "NVFP4A16", "FP8": "FP8"}[algorithm])
+    for name in layers if algorithm == "NVFP4" else ():
+        tensors[f"{name}.weight"] = tensors.pop(f"{name}.weight_packed")
+        tensors[f"{name}.weight_scale_2"] = 1 / tensors.pop(f"{name}.weight_global_scale")[0]
+        tensors[f"{name}.input_scale"] = torch.tensor(0.01)
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": []}
+    return tensors, {"producer": {"name": "modelopt"}, "quantization": settings}
+
+
+def auto_round(layers):
+    """It packs as GPTQ does. Here the last projection of each layer has settings of its own."""
+    wide = {name: it for name, it in layers.items() if "down_proj" in name}
+    tensors, config = gptq({name: it for name, it in layers.items() if name not in wide})
+    config |= {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
+    config["extra_config"] = {name: {"group_size": 64, "sym": False} for name in wide}
+    return tensors | gptq(wide, group_size=64, symmetric=False)[0], config
+
+
 def preset(name, **changes):
     return partial(compressed_tensors, preset=name, **changes)
 
@@ -152,6 +177,10 @@ WRITERS = {
     "FP8 by block": preset("FP8_BLOCK"),
     "FP8 by block, DeepSeek's names": fp8,
     "MXFP4": preset("MXFP4A16"),
+    "NVFP4": preset("NVFP4A16"),
+    "NVFP4, ModelOpt's": partial(model_opt, algorithm="NVFP4"),
+    "FP8, ModelOpt's": partial(model_opt, algorithm="FP8"),
+    "AutoRound": auto_round,
 }
 
 
@@ -183,7 +212,10 @@ def quantize(source, folder, kind, only=""):
     for path, own in zip(paths, (tensors, rounded), strict=True):
         own = {name: it.contiguous() for name, it in own.items()}
         save_file(rest | own, Path(path, "model.safetensors"), {"format": "pt"})
-    edit_config(paths[0], quantization_config=config)
+    if "producer" in config:
+        Path(paths[0], "hf_quant_config.json").write_text(json.dumps(config))
+    else:
+        edit_config(paths[0], quantization_config=config)
     return paths
 
 

@@ -82,10 +82,19 @@ def _adapt(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=_count, default=256, metavar="N", help="of an answer (default: 256)")
 
 
+def _quantize(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = ENGINE_FLAGS
+    add = parser.add_argument
+    add("target", metavar="MODEL", help="an unquantized model")
+    add("--bits", required=True, type=int, choices=(4, 8), help="of a weight")
+    add("--out", required=True, type=Path, metavar="FOLDER", help="new, or empty")
+
+
 COMMANDS = {
     "doctor": (_doctor, "check the installation, the kernels, and whether two models fit"),
     "bench": (_bench, "measure whether speculation helps a model on this machine"),
     "adapt": (_adapt, "train a small model to draft for a target"),
+    "quantize": (_quantize, "save a model in 4 or 8 bits, so that the CPU starts it sooner"),
 }
 
 

@@ -50,3 +50,12 @@ LOADING = Patch(
     replace=_with_deferred_weights,
     process="worker",
 )
+KV_CACHE = Patch(
+    name="quantization.kv_cache",
+    target="vllm.engine.arg_utils:resolve_kv_cache_dtype_string",
+    parameters=("kv_cache_dtype", "model_config"),
+    backends=("cpu", "ascend"),
+    why="With `auto`, vLLM takes an FP8 KV cache from a ModelOpt checkpoint, and these have none.",
+    remove_when="It asks the platform.",
+    replace=lambda _: lambda kv_cache_dtype, model_config: kv_cache_dtype,
+)

@@ -57,7 +57,7 @@ OTHER_SCHEMES = {
     "GPTQ of 3 bits": GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 3}}},
     "GPTQ in the marlin format": GPTQ | {"checkpoint_format": "marlin"},
     "AWQ for gemv": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMV"},
-    "NVFP4": in_groups(GROUPED | {"type": "float", "strategy": "tensor_group", "group_size": 16}),
+    "AutoRound of 2 bits": GPTQ | {"quant_method": "auto-round", "bits": 2},
     "compressed-tensors W3A16": in_groups(GROUPED | {"num_bits": 3}),
     "compressed-tensors with a transform config": in_groups(GROUPED)
     | {"transform_config": {"a": 1}},

@@ -37,7 +37,7 @@ class CpuLimits(Limits):
     backend = "CPU"
     schemes = (
         *(f"compressed-tensors {kind}" for kind in ("W8A8", "W8A16", "W4A16")),
-        *("GPTQ", "AWQ", "FP8", "MXFP4"),
+        *("GPTQ", "AWQ", "AutoRound", "FP8", "MXFP4", "NVFP4"),
         *(f"int8_per_{kind} at load" for kind in ("channel_static", "group_32")),
         *(f"int4_per_{kind} at load" for kind in ("group_32", "group_32_asym")),
     )

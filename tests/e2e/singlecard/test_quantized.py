@@ -10,6 +10,7 @@ from tests.e2e.engines import (
     cpu_only,
     defaults,
     details,
+    engine,
     generate,
     greedy,
     tiny_engine,
@@ -18,11 +19,13 @@ from tests.e2e.engines import (
     volley,
 )
 from tests.e2e.trained_heads import plain
-from tests.models import make_tiny
+from tests.models import add_tokenizer, make_tiny
+from vllm_volley import cli
 
 pytestmark = cpu_only
 PROMPTS = tiny_prompts([1, 17, 70])
 WITH_EXPERTS = "W8A8", "W4A16", "GPTQ, activation order", "AWQ", "FP8 by block", "MXFP4"
+WITH_EXPERTS += ("NVFP4, ModelOpt's",)
 
 
 def check_scores(floats, results, is_narrow, tolerance=0.03):
@@ -53,7 +56,8 @@ def test_a_format_agrees_with_transformers_stays_narrow_and_drafts_for_itself(
         ((bits, draft_bits),) = llm.collective_rpc("bits_a_weight")
     is_narrow = "8" not in kind
     check_scores(floats, results, is_narrow)
-    assert bits == draft_bits <= (5 if is_narrow else 8.5)
+    # Each of NVFP4's groups is padded to twice its size, and has a scale of 32 bits.
+    assert bits == draft_bits <= (10.5 if "NVFP4" in kind else 5 if is_narrow else 8.5)
 
 
 AT_LOAD = {
@@ -78,6 +82,20 @@ def test_flags_quantize_a_checkpoint_of_floats_with_its_head(width, shape, tmp_p
         with pytest.raises(Exception, match="does not support saving quantized weights"):
             llm.collective_rpc("save_sharded_state", kwargs={"path": str(tmp_path / "saved")})
     assert oracle.score_errors(model, results).median() < most_error
+
+
+@pytest.mark.parametrize(("width", "shape"), [("4 bits", "EXPERTS"), ("8 bits", "DENSE")])
+def test_a_saved_model_gives_the_bits_of_one_that_is_quantized_at_load(width, shape, tmp_path):
+    config = getattr(quantized, shape) | {"tie_word_embeddings": shape == "DENSE"}
+    model, saved = add_tokenizer(make_tiny(tmp_path / "model", **config)), tmp_path / "saved"
+    command = ["quantize", model, "--bits", width[0], "--out", str(saved)]
+    assert cli.main(command) == 0
+    assert cli.main(command) == 1  # It is never overwritten.
+    found = []
+    for path, flags in (model, AT_LOAD[width][0]), (str(saved), {}):
+        with engine(path, dtype="bfloat16", **flags) as llm:
+            found.append(details(generate(llm, PROMPTS, greedy(8, logprobs=5))))
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("kind", ["mtp", "eagle3", "dflash"])

@@ -17,7 +17,7 @@ SIGNS = {"qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv
 # Calibration for what stays in 16 bits here, or is rounded more finely than it was calibrated.
 CALIBRATION = {"input_scale", "input_zero_point", "output_scale", "activation_scale", "kv_scale"}
 CALIBRATION |= {f"{it}_{part}" for it in "qkv" for part in ("scale", "zero_point")}
-CALIBRATION |= {"kv_cache_scale", "kv_cache_offset"}
+CALIBRATION |= {"kv_cache_scale", "kv_cache_offset", "input_global_scale"}
 # ModelSlim keeps more of attention's in layers of these names.
 CALIBRATING_LAYERS = {"fa_q", "fa_k", "fa_v"}
 MISTRAL_NAMES = {"qscale_weight": "weight_scale", "qscale_act": "input_scale"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,10 @@ AT_LOAD = {
 }
 # vLLM applies this one to experts alone, having no kernel for the rest.
 ALL_TO_INT8 = "int8_per_channel_weight_only"
+# In the config of a saved model, whose head stays in floats since the embeddings may share it.
+ROUNDS_HEAD = "volley_int8_head"
+# In the names of a vision encoder's layers.
+SIGHT = re.compile(r"(^|\.)(visual|vision_\w+|connector|multi_modal_projector)\.")
 
 
 class Deferred(NamedTuple):
@@ -44,6 +49,7 @@ class Quantization(QuantizationConfig):
         self.method, self.schemes = model.quantization, schemes.of_checkpoint(model)
         self.is_described = bool(model.model_arch_config.quantization_config)
         self.at_load = resolve_quantization_config(self.method, model.quantization_config)
+        self.rounds_head = getattr(model.hf_config, ROUNDS_HEAD, False)
 
     @classmethod
     def of(cls, model: ModelConfig) -> Quantization | None:
@@ -72,6 +78,10 @@ class Quantization(QuantizationConfig):
         """For a layer whose checkpoint has floats. kind: `linear`, `moe` or `head`."""
         from vllm.model_executor.layers.quantization.online import base
 
+        if kind == "head" and self.rounds_head:
+            return TO_INT8
+        if SIGHT.search(prefix):  # It runs once for a picture, and a small one rounds badly.
+            return None
         args, fused = self.at_load, self.packed_modules_mapping
         if args is None or base.should_ignore_layer(prefix, args.ignore, fused, use_fnmatch=True):
             return None

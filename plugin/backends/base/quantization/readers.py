@@ -197,6 +197,22 @@ def mxfp4(stored: Stored) -> Matrix:
     return _from_mxfp4(stored, "weight_scale", packed, exponents)
 
 
+def nvfp4(stored: Stored) -> Matrix:
+    """Groups of 16 have FP8 scales. ModelOpt multiplies those by one more, and others divide."""
+    divides = "weight_packed" in stored
+    packed = stored.take("weight_packed" if divides else "weight", (torch.uint8,))
+    outputs, inputs = len(packed), 2 * packed.shape[1]
+    scales = stored.take("weight_scale", (torch.float8_e4m3fn,), outputs, _count(inputs, 16))
+    overall = stored.floats("weight_global_scale" if divides else "weight_scale_2", 1)
+
+    def read() -> Quantized:
+        each = scales.float() / overall() if divides else scales.float() * overall()
+        each, groups = stored.finite("weight_scale", each), torch.arange(inputs) // 16
+        return Quantized(FLOAT4, codes_in(packed, 4), each, None, groups)
+
+    return Matrix(outputs, inputs, read)
+
+
 def stacked_mxfp4(stored: Stored, name: str) -> Iterator[tuple[Matrix, Tensor]]:
     """Each expert's matrix and bias, as gpt-oss stores them."""
     blocks, scales = f"{name}_blocks", f"{name}_scales"

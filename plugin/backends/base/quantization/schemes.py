@@ -14,6 +14,9 @@ from ....checkpoints import MODELSLIM_DESCRIPTION
 from . import modelslim, readers
 from .readers import Scheme
 
+# The CPU's kernels take 32 inputs at a time, so each group of 16 is padded to that.
+NVFP4 = Scheme("NVFP4", 8, readers.nvfp4)
+
 
 def of_checkpoint(model: ModelConfig) -> list[Scheme]:
     """Includes those that cannot be read, so that the backend can refuse them by name."""
@@ -22,6 +25,10 @@ def of_checkpoint(model: ModelConfig) -> list[Scheme]:
     try:
         if method == "ascend":
             return list(modelslim.schemes(_file(model, MODELSLIM_DESCRIPTION)))
+        if method.startswith("modelopt") and config:
+            return list(_modelopt(config.get("quantization", config)))
+        if method == "auto-round":
+            return list(_auto_round(config))
         if "gptq" in method:
             return list(_gptq(config or _file(model, "quantize_config.json")))
         if "awq" in method:
@@ -82,6 +89,40 @@ def _awq(config: dict[str, Any]) -> Scheme:
     return Scheme(name, bits, partial(readers.awq, group_size=size))
 
 
+def _auto_round(config: dict[str, Any]) -> Iterator[Scheme]:
+    """It packs as GPTQ or AWQ does. `extra_config` maps a name or a pattern to other settings."""
+    packing = config.get("packing_format") or config.get("backend") or "auto_round:auto_gptq"
+
+    def scheme(own: dict[str, Any]) -> Scheme:
+        if own["bits"] >= 16:
+            return Scheme("AutoRound")  # It has no reader, since those layers are floats.
+        if (kind := own.get("data_type") or "int") != "int" or (own.get("act_bits") or 16) < 16:
+            return Scheme(f"AutoRound in {kind} with inputs of {own.get('act_bits') or 16} bits")
+        # Only when it packs for AutoGPTQ does it store each zero point less one.
+        is_v1 = "gptq" in packing and "gptqmodel" not in packing
+        layout = {
+            "checkpoint_format": "gptq" if is_v1 else "gptq_v2",
+            "version": "gemm",
+        }
+        found = (_awq if "awq" in packing else _gptq_scheme)(own | layout)
+        return found._replace(name=re.sub("GPTQ|AWQ", "AutoRound", found.name))
+
+    for name, changes in (config.get("extra_config") or {}).items():
+        claims = re.compile(name if set(name) & set("*+?^$[(|\\") else f"{re.escape(name)}$").search
+        yield scheme(config | changes)._replace(claims=claims)
+    yield scheme(config)
+
+
+def _modelopt(config: dict[str, Any]) -> Iterator[Scheme]:
+    algorithm = str(config["quant_algo"]).upper()
+    if algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+        yield from _fp8({})
+    elif algorithm in ("NVFP4", "W4A16_NVFP4"):
+        yield NVFP4
+    else:
+        yield Scheme(f"ModelOpt's {algorithm}")
+
+
 def _fp8(config: dict[str, Any]) -> Iterator[Scheme]:
     is_e4m3 = re.fullmatch("(float8_|fp8_)?e4m3(fn)?", (config.get("fmt") or "e4m3").lower())
     name = "FP8" if is_e4m3 else f"FP8 in {config['fmt']}"
@@ -133,7 +174,9 @@ def _config_group(weights: Any, inputs: Any, is_packed: bool, ordered: bool) -> 
     if weights.type == "float":
         if bits == 8 and "group" not in strategy:
             return Scheme("FP8", 8, partial(in_blocks, dtype=torch.float8_e4m3fn))
-        name = f"{'NV' if strategy == 'tensor_group' else 'MX'}FP{bits}"
+        if bits == 4 and strategy == "tensor_group":
+            return NVFP4
+        name = f"MXFP{bits}"
         return Scheme(name, bits, readers.mxfp4)
     name = f"compressed-tensors W{bits}A{inputs.num_bits if inputs else 16}"
     if is_packed and not inputs:
