@@ -48,6 +48,11 @@ GPT_OSS |= {"hidden_size": 96, "intermediate_size": 96, "max_position_embeddings
 MXFP4_ERROR = 0.06
 GEMMA3 = {"sliding_window": 20, "query_pre_attn_scalar": 24}
 GEMMA3 |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+# Wider heads in its full layers, layers that share a cache, and embeddings for each layer.
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"sliding_window": 20, "head_dim": 32, "global_head_dim": 64, "num_kv_shared_layers": 2}
+GEMMA4 |= {"vocab_size_per_layer_input": TINY["vocab_size"], "hidden_size_per_layer_input": 16}
+GEMMA4 |= {"final_logit_softcapping": 30.0, "tie_word_embeddings": True}
 # The text model's type and config, and for a multimodal one, the type of the whole and its eyes.
 FAMILIES = {
     "Qwen3.5": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}, "qwen3_5", QWEN_EYES),
@@ -56,9 +61,11 @@ FAMILIES = {
     "LFM2": ("lfm2", LFM2),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "Gemma 3": ("gemma3_text", GEMMA3 | {"tie_word_embeddings": True}, "gemma3", EYES),
+    "Gemma 4": ("gemma4_text", GEMMA4, "gemma4", EYES | {"num_key_value_heads": 2, "head_dim": 8}),
     "Mistral 3": ("mistral", {"sliding_window": None}, "mistral3", EYES),
 }
 HYBRIDS = list(FAMILIES)[:4]
+ON_ASCEND = [it for it in FAMILIES if it != "Gemma 4"]
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 1e4,

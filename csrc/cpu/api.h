@@ -39,6 +39,22 @@ struct Linear {
   int64_t has_zeros;     // whether a scale is a float32 that holds a zero point, or a bfloat16
 };
 
+// The LoRA adapters of some of a layer's outputs, in the activations' dtype.
+struct LowRank {
+  const void* down;  // [num_slots, inputs, rank], or null if the inputs have been through it
+  const void* up;    // [num_slots, rank, outputs]
+  int64_t num_slots;
+  int64_t rank;
+  int64_t first_output;
+  int64_t outputs;
+};
+
+struct Projection {
+  Linear linear;
+  const LowRank* parts;
+  int64_t num_parts;
+};
+
 // One layer's KV cache. A page holds one head of one block: its keys as [head_size, block_size],
 // then its values as [block_size, head_size].
 struct Cache {
@@ -89,14 +105,14 @@ struct DeltaLayer {
 
 struct DecoderLayer {
   const void* attention_norm;
-  Linear qkv;
+  Projection qkv;
   Rows cos_sin;
   Cache cache;
   Scoring scoring;
-  Linear attention_out;
+  Projection attention_out;
   const void* mlp_norm;
-  Linear gate_up;
-  Linear down;
+  Projection gate_up;
+  Projection down;
   double epsilon;
 };
 
@@ -119,6 +135,9 @@ VOLLEY_API void volley_linear(const Rows& out, const Rows& x, const Linear& laye
 // The other groups' matrices follow `first`, end to end. `starts` is [num_groups + 1].
 VOLLEY_API const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& first,
                                              const int64_t* starts, int64_t num_groups);
+// `slots` has each row's adapter, or -1.
+VOLLEY_API const char* volley_add_low_rank(const Rows& out, const Rows& x, const LowRank* parts,
+                                           int64_t num_parts, const int64_t* slots);
 VOLLEY_API void volley_rms_norm(const Rows& out, const Rows& x, const Rows* residual,
                                 const void* weight, double epsilon, int64_t plus_one);
 VOLLEY_API void volley_silu_and_mul(const Rows& out, const Rows& x);
@@ -139,8 +158,9 @@ VOLLEY_API const char* volley_gated_delta_rule(const Rows& out, const Rows& qkv,
                                                const StateBatch& batch);
 VOLLEY_API const char* volley_batch_memcpy(const int64_t* sources, const int64_t* destinations,
                                            const int64_t* sizes, int64_t count);
-// `batches` and `slot_mappings` have an entry for each layer.
+// `batches` and `slot_mappings` have an entry for each layer. `adapter_slots` may be null.
 VOLLEY_API const char* volley_decoder(const Rows& hidden, const Rows& residual,
                                       const int64_t* positions, const DecoderLayer* layers,
                                       const Batch* const* batches,
-                                      const int64_t* const* slot_mappings, int64_t num_layers);
+                                      const int64_t* const* slot_mappings, int64_t num_layers,
+                                      const int64_t* adapter_slots);

@@ -26,6 +26,11 @@ T* row(const Rows& rows, int64_t index) {
 
 inline int64_t element_size(const Rows& rows) { return rows.dtype == kFloat32 ? 4 : 2; }
 
+inline Rows columns(const Rows& rows, int64_t first, int64_t width) {
+  return {static_cast<char*>(rows.data) + first * element_size(rows), rows.dtype, rows.count, width,
+          rows.stride};
+}
+
 // Calls `body` with a value of the C++ type that `dtype` names.
 template <class Body>
 void with_float_type(DType dtype, Body body) {

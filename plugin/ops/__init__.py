@@ -4,6 +4,7 @@ Each op is defined by a plain torch reference, which runs on any device that has
 implementation. Ops write into tensors that the caller owns, and return nothing.
 """
 
+from .adapters import add_low_rank
 from .attention import paged_attention, write_kv
 from .draft_layout import lay_out_draft
 from .linear import grouped_linear, linear
@@ -13,6 +14,7 @@ from .recurrent import causal_conv, gated_delta_rule
 from .verify import verify
 
 __all__ = [
+    "add_low_rank",
     "batch_memcpy",
     "causal_conv",
     "gated_delta_rule",

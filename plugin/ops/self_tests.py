@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, int32, int64
+from torch.utils._pytree import tree_map_only
 
 from .. import ops
 from .cpu.packing import pack
@@ -91,7 +92,7 @@ def _on(
 ) -> Callable[[Implementation, torch.device], bool]:
     def self_test(implementation: Implementation, device: torch.device) -> bool:
         expected = make()
-        actual = [it.to(device) if isinstance(it, Tensor) else it for it in make()]
+        actual = tree_map_only(Tensor, lambda it: it.to(device), make())
         op.reference(*expected)
         implementation(*actual)
         return all(
@@ -119,6 +120,11 @@ def _matrix(outputs: int) -> Tensor:
 def _groups() -> tuple[Any, ...]:
     matrices = torch.stack([_matrix(outputs) for outputs in (70, 71, 72)])
     return noise(9, 70), noise(9, 200), torch.tensor([0, 7, 7, 9]), matrices
+
+
+def _adapters() -> tuple[Any, ...]:
+    downs, ups = list(noise(2, 2, 70, 8) / 8), [noise(2, 8, 50), noise(2, 8, 20)]
+    return noise(4, 70), noise(4, 70).flip(0), torch.tensor([1, 1, -1, 0]), downs, ups
 
 
 def _attention() -> tuple[Any, ...]:
@@ -153,6 +159,7 @@ _ARGUMENTS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "verify": _verification,
     "linear": lambda: (noise(7, 70), noise(7, 200), noise(70), _matrix(70)),
     "grouped_linear": _groups,
+    "add_low_rank": _adapters,
     "rms_norm": lambda: (noise(3, 70), noise(3, 70), noise(3, 70).flip(0), noise(70), 1e-5),
     "silu_and_mul": lambda: (noise(3, 70), noise(3, 140)),
     "rotary": lambda: (noise(3, 128), torch.tensor([4, 0, 2]), noise(5, 64), 64),

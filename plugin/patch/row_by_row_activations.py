@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.forward_context import is_forward_context_available
 
 from .base import Patch
 
 
 def _row_by_row(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if not is_forward_context_available():  # A vision encoder, which has one picture at a time.
+        return forward(x)
     rows = x.reshape(-1, x.shape[-1]).contiguous().split(1)
     return torch.cat([forward(row) for row in rows]).unflatten(0, x.shape[:-1])
 

@@ -144,3 +144,5 @@ class Drafts(NamedTuple):
     cost: DraftCost
     # The runner adds the most drafts that it can verify for a request.
     reach: int = 0
+    # And in a pipeline, how long the step would have taken with no other in flight.
+    seconds: float = 0.0

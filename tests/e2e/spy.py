@@ -192,6 +192,19 @@ class DraftSpy:
         wrong = dict.fromkeys(passes.block_sizes(), self.cache_config.block_size)
         passes.block_sizes = lambda: wrong
 
+    def count_embeddings_for_the_head(self):
+        drafter, self.num_embeddings = self.model_runner.speculator.drafter, 0
+        draft = drafter.draft
+
+        def counting(context, plan):
+            self.num_embeddings += len(context.mm_inputs[0])
+            return draft(context, plan)
+
+        drafter.draft = counting
+
+    def counted_embeddings(self):
+        return self.num_embeddings
+
     def preempt_now_and_then(self, every=11):
         """The scheduler is in this process. It preempts as it does when it runs out of blocks."""
         callers = (it.frame.f_locals.get("self") for it in inspect.stack(0))

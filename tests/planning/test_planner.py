@@ -12,6 +12,7 @@ from vllm_volley.spec_decode.scheduling.planning.choice import Choice
 from vllm_volley.spec_decode.scheduling.planning.costs import CostModel
 from vllm_volley.spec_decode.scheduling.planning.draft_kv import DraftKV
 from vllm_volley.spec_decode.scheduling.planning.planner import Planner
+from vllm_volley.spec_decode.scheduling.planning.rates import AcceptanceRates
 from vllm_volley.spec_decode.scheduling.planning.values import (
     Batch,
     Request,
@@ -289,3 +290,16 @@ def test_nothing_is_kept_of_requests_that_have_ended():
     assert int(next(engine.ids)) > 16
     for kept in (planner.tally.reasons, planner.draft_kv.gaps, planner.chooser.rates.own):
         assert kept.keys() <= running
+
+
+def test_a_new_request_starts_from_the_acceptance_of_its_adapter():
+    rates, suits = AcceptanceRates(2), {"": 2, "close": 2, "far": 0}
+    for number in range(30):
+        names = {f"{adapter}-{number}": adapter for adapter in suits}
+        rates.adapters |= {name: adapter for name, adapter in names.items() if adapter}
+        rates.observe({name: Verdict(2, suits[adapter]) for name, adapter in names.items()})
+        for name in names:
+            rates.forget(name)
+    rates.adapters |= {"a": "close", "b": "far", "c": "new"}
+    close, far, new, base = rates.chances(["a", "b", "c", "d"], 0)[0][:, 0]
+    assert far < 0.1 < 0.5 < new < 0.8 < 0.9 < min(close, base)

@@ -93,6 +93,17 @@ def grouped_linear(dtype, counts, inputs, outputs, weight_format="original"):
     }
 
 
+def add_low_rank(dtype, rows, inputs, rank, widths):
+    """With no inputs, x has been through the first factor, as an embedding's has."""
+    return {
+        "out": randn(dtype, rows, sum(widths)),
+        "x": strided(dtype, rows, inputs or rank),
+        "slots": torch.randint(-1, 3, [rows]).repeat_interleave(torch.randint(1, 9, [rows]))[:rows],
+        "downs": [randn(dtype, 3, inputs, rank) / inputs**0.5 for _ in widths if inputs],
+        "ups": [randn(dtype, 3, rank, width) / rank**0.5 for width in widths],
+    }
+
+
 def rms_norm(dtype, rows, width, with_residual, plus_one):
     return {
         "out": randn(dtype, rows, width),
@@ -259,6 +270,12 @@ SETTINGS = {
         ((3, 0, 1, 60, 0), 200, 130),
         ((3, 0, 1, 60, 0), 192, 130, "int4"),
         ((2,) * 20, 200, 9, "int8 in 64s"),
+    ],
+    add_low_rank: [
+        (9, 5, 1, (3,)),
+        (40, 200, 16, (72, 24, 24)),
+        (30, 0, 8, (70,)),
+        (20, 3, 80, (130,)),
     ],
     rms_norm: list(itertools.product((1, 70), (5, 576), (False, True), (False, True))),
     causal_conv: [(5, 2, False), (70, 3, False), (1100, 4, True)],

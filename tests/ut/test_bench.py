@@ -10,8 +10,8 @@ from vllm.platforms import current_platform
 
 from tests.commands import files_limited_to
 from tests.models import add_tokenizer, make_tiny
-from vllm_volley import cli
-from vllm_volley.bench import measure, outputs, report, verdict
+from vllm_volley import cli, conversations
+from vllm_volley.bench import measure, outputs, report, run, verdict
 from vllm_volley.bench.verdict import Round, Work
 from vllm_volley.cli import bench as command
 from vllm_volley.spec_decode.traits import DeviceTraits
@@ -278,3 +278,28 @@ def test_a_platform_that_ignores_the_requests_switch_is_refused(start, monkeypat
     monkeypatch.setattr(type(current_platform), "speculator_traits", DeviceTraits())
     with pytest.raises(ValueError, match=r"both sides would be the same.*vllm bench throughput"):
         start("")
+
+
+def test_a_records_prediction_schema_and_tools_reach_its_prompt(tmp_path):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": schema}}
+    records = [
+        {"prediction": {"type": "content", "content": "w2 w3"}},
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "a", "schema": schema},
+            }
+        },
+        {"tools": [tool], "tool_choice": "required"},
+    ]
+    file = tmp_path / "prompts.jsonl"
+    file.write_text("\n".join(json.dumps({"prompt": "w1"} | it) for it in records))
+    predicted, formatted, calling = prompts = [measure.Prompt() for _ in records]
+    for prompt, messages in zip(
+        prompts, conversations.load(file, with_settings=True).conversations, strict=True
+    ):
+        run._add_settings(prompt, messages[0])
+    assert (predicted.prediction, predicted.structured_outputs) == ("w2 w3", None)
+    assert formatted.structured_outputs.json == schema
+    assert "weather" in json.dumps(calling.structured_outputs.json)

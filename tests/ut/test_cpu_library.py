@@ -11,6 +11,7 @@ from vllm_volley.ops.cpu import library
 F32 = torch.float32
 VALID = {
     ops.linear: lambda: op_cases.linear(F32, "int8", 3, 200, 130),
+    ops.add_low_rank: lambda: op_cases.add_low_rank(F32, 3, 8, 4, (5, 6)),
     ops.rms_norm: lambda: op_cases.rms_norm(F32, 3, 8, True, False),
     ops.rotary: lambda: op_cases.rotary(F32, 3, 2, 8, 8),
     ops.write_kv: lambda: op_cases.write_kv(F32, 3, 2, 8, 16),
@@ -29,6 +30,8 @@ VALID = {
         (ops.linear, "weight_format", lambda _: "int4", "weights must be"),
         (ops.linear, "group_size", lambda _: 64, "scales must be"),
         (ops.linear, "bias", lambda bias: bias.half(), "bias must be"),
+        (ops.add_low_rank, "slots", lambda slots: slots + 4, "outside the slots"),
+        (ops.add_low_rank, "out", lambda out: out[:, :10], "must fill the outputs"),
         (ops.rms_norm, "x", lambda x: x.double(), "float32, bfloat16 or float16"),
         (ops.rotary, "positions", lambda positions: positions + 50, "outside the rotary table"),
         (ops.rotary, "positions", lambda positions: positions.int(), "positions must be"),

@@ -424,18 +424,28 @@ def test_the_targets_overrides_leave_a_drafters_rotary_settings_right(configure)
         ({"drafter": {}, **typical(posterior_alpha=-1)}, "be -1. .*greater than or equal to 0"),
         ({"drafter": {}, **typical(posterior_threshold="0.1")}, "be '0.1'. .*valid number"),
         ({"drafter": {}, **typical(acceptance="exact", posterior_alpha=1)}, "belongs to typical"),
-        ({"drafter": {}, "engine": {"pipeline_parallel_size": 2}}, "Use --tensor-parallel-size"),
+        ({"engine": {"decode_context_parallel_size": 2, **TP2}}, "context.parallel"),
         (
             {"drafter": NINE_HEADS, "draft_tensor_parallel_size": 2, "engine": TP2},
             "9 attention heads, which 2 devices cannot share. Set draft_tensor_parallel_size to 1",
         ),
         (
             {"drafter": {}, "engine": {"kv_transfer_config": KVTransferConfig()}},
-            "Drop --kv-transfer-config",
+            "Use FolderConnector",
         ),
+        (
+            {
+                "engine": {
+                    "kv_transfer_config": KVTransferConfig("FolderConnector", kv_role="kv_both")
+                }
+            },
+            "Set shared_storage_path",
+        ),
+        ({"drafter": {}, "engine": {"runner": "pooling"}}, "pooling model.*Drop --speculative"),
         ({"engine": {"block_size": 8}}, "--block-size to a multiple of 16"),
         ({"engine": {"all2all_backend": "deepep_low_latency"}}, "Drop --all2all-backend"),
-        ({"engine": {"enable_lora": True}}, "LoRA"),
+        ({"engine": {"enable_lora": True, "lora_dtype": "float16"}}, "Drop --lora-dtype"),
+        ({"engine": {"enable_lora": True, "fully_sharded_loras": True}}, "--fully-sharded-loras"),
         ({"engine": {"quantization": "fp8"}}, "fp8 at load.*--quantization int8_per"),
         ({"engine": {"enable_prompt_embeds": True}}, "--enable-prompt-embeds"),
     ],

@@ -17,4 +17,4 @@ def test_the_table_says_yes_to_just_the_families_that_are_tested():
     decoders = {name.split(",")[0] for name in families.DECODERS} - {"Mistral"}
     on_ascend = {name.split(",")[0] for name in families.DECODERS_ON_ASCEND} | IN_ENGINE_TESTS
     assert {name for name, cpu, _ in rows if cpu == "Yes"} == {*families.FAMILIES, *decoders}
-    assert {name for name, _, npu in rows if npu == "Yes"} == {*families.FAMILIES, *on_ascend}
+    assert {name for name, _, npu in rows if npu == "Yes"} == {*families.ON_ASCEND, *on_ascend}

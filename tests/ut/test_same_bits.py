@@ -43,6 +43,19 @@ def test_linear_row_is_the_same_in_a_long_prompt_of_wide_rows(dtype, weight_form
         assert torch.equal(part["out"], whole["out"][rows])
 
 
+def test_an_adapters_row_does_not_depend_on_the_other_rows_or_their_adapters(dtype):
+    whole = op_cases.add_low_rank(dtype, 60, 200, 16, (70, 24))
+    before = whole["out"].clone()
+    ops.add_low_rank(**whole)
+    assert not torch.equal(whole["out"], before)
+    for count in range(1, 20):
+        torch.set_num_threads(1 + count % 3)
+        rows = slice(count, 2 * count)
+        part = whole | {name: whole[name][rows] for name in ("x", "slots")}
+        ops.add_low_rank(**part | {"out": (out := before[rows].clone())})
+        assert torch.equal(out, whole["out"][rows])
+
+
 @pytest.mark.parametrize("window", [0, 40])
 @pytest.mark.parametrize("kv_heads", [6, 2])
 def test_attention_row_is_the_same_in_prefill_decode_and_verification(dtype, kv_heads, window):

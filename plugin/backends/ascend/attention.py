@@ -9,6 +9,7 @@ import torch
 import torch_npu
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -17,7 +18,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ..base.attention import PagedAttention
+from ..base.attention import PagedAttention, Pictures, fresh_blocks
 from ..base.latent import AllDecodes
 from . import graphs
 from .limits import BLOCK_SIZE, limits
@@ -67,6 +68,8 @@ class Batch(AllDecodes):
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool = True
+    # The rows of pictures whose tokens see each other, and the batch in which they do.
+    pictures: "tuple[Tensor, Batch] | None" = None
 
     def attend(
         self,
@@ -145,7 +148,12 @@ class BatchBuilder(AttentionMetadataBuilder):
             count = self.vllm_config.scheduler_config.max_num_seqs
             self.table = blocks.new_zeros(count, blocks.shape[1])
         table = torch.mul(blocks, self.spacing, out=self.table[: len(blocks)])
-        return Batch(rows.cumsum().tolist(), self.seq_lens, table, slots, common.causal)
+        batch = Batch(rows.cumsum().tolist(), self.seq_lens, table, slots, common.causal)
+        if found := Pictures.of(common):
+            places, requests = (async_tensor_h2d(it, self.device) for it in found[:2])
+            lengths = found.counts.cumsum().tolist(), found.seq_lens.tolist()
+            batch.pictures = places, Batch(*lengths, table[requests], slots[places], causal=False)
+        return batch
 
 
 class AscendAttentionBackend(AttentionBackend):
@@ -185,10 +193,21 @@ class AscendAttention(PagedAttention):
     def attend(
         self, out: Tensor, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: Batch
     ) -> None:
-        keys, values = split_cache(cache)
         if self.owns_cache:
-            write(key, value, [keys, values], batch.slot_mapping)
+            write(key, value, split_cache(cache), batch.slot_mapping)
+        self.read(out, query, cache, batch)
+
+    def read(self, out: Tensor, query: Tensor, cache: Tensor, batch: Batch) -> None:
+        keys, values = split_cache(cache)
         out.copy_(batch.attend(query, keys, values, self.scale, self.window, self.sinks))
+
+    def fresh_cache(self, key: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
+        lengths, spacing = np.diff([0, *batch.query_ends]), BatchBuilder.spacing
+        blocks = fresh_blocks(lengths, BLOCK_SIZE)
+        cache = key.new_zeros(blocks[0].max() + 1, key.shape[1], BLOCK_SIZE, 2 * key.shape[2])
+        table, slots = (async_tensor_h2d(it, key.device) for it in blocks)
+        places = table * spacing, to_slots(slots, spacing)
+        return cache, Batch(batch.query_ends, lengths.tolist(), *places, causal=False)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor

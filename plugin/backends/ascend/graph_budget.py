@@ -21,11 +21,12 @@ def planned(config: VllmConfig) -> int:
     from ...spec_decode.config import graph_sizes, heads, spec
 
     of_target = len(graph_sizes.of_target(config))
+    variants = 2 if config.lora_config else 1  # With adapters, and without.
     if heads.is_adopted(config.speculative_config):
         # It has a graph for each of the target's, and one of a single token for each size.
-        return 2 * of_target + len(config.get_draft_decode_cudagraph_request_sizes())
+        return (variants + 1) * of_target + len(config.get_draft_decode_cudagraph_request_sizes())
     sizes = graph_sizes.of_drafter(config, joins_passes=False) if spec.in_use(config) else {}
-    return of_target + sum(map(len, sizes.values()))
+    return variants * of_target + sum(map(len, sizes.values()))
 
 
 def affordable(parallel: ParallelConfig) -> int:

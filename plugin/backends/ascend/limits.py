@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...families import DELTA_NETS
-from ..base.limits import ANOTHER_MODEL, Limit, Limits, about, flags
+from ..base.limits import ANOTHER_MODEL, Limit, Limits, about, flags, models_of
 from . import cores, environment, graph_budget
 
 if TYPE_CHECKING:
@@ -71,6 +71,11 @@ class AscendLimits(Limits):
             f"more than {MAX_REQUESTS} requests a step",
             "Lower --max-num-seqs",
         )
+        yield (  # See `latent.split_cache`, which does not keep a block's bytes together.
+            config.kv_transfer_config and any(it.use_mla for it in models_of(config)),
+            "KV connectors with latent attention",
+            f"Drop --kv-transfer-config{self.for_clusters}",
+        )
         yield from flags(config.cache_config, "enable_extensible_kv_cache")
         profiler = config.profiler_config.profiler
         yield (
@@ -89,6 +94,8 @@ class AscendLimits(Limits):
     def of_model(self, model: ModelConfig) -> Iterator[Limit]:
         yield from super().of_model(model)
         yield model.dtype not in DTYPES, str(model.dtype), "Set --dtype to bfloat16 or float16"
+        is_gemma4 = model.hf_text_config.model_type.startswith("gemma4")
+        yield is_gemma4, "attention heads of several sizes, as in Gemma 4", ANOTHER_MODEL
         # Its Triton has no float64.
         yield from flags(model, "use_fp64_gumbel", "enable_sleep_mode")
 

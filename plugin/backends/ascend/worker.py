@@ -53,7 +53,9 @@ class AscendWorker(BaseWorker, SavingWorker):
 
     def _make_model_runner(self) -> Any:
         runs_ahead = self.speculative_config and self.scheduler_config.async_scheduling
-        return (ExactLengthsRunner if runs_ahead else AscendRunner)(self.vllm_config, self.device)
+        # In a pipeline, the scheduler holds a request back until it knows its length.
+        counts = runs_ahead and self.parallel_config.pipeline_parallel_size == 1
+        return (ExactLengthsRunner if counts else AscendRunner)(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
         torch.accelerator.reset_peak_memory_stats()

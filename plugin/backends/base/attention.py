@@ -1,11 +1,46 @@
 """What the CPU and Ascend attention layers share."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionImpl
+from vllm.v1.attention.backend import AttentionImpl, CommonAttentionMetadata
 
 from .limits import Limits
+
+
+def fresh_blocks(lengths: np.ndarray, block_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """For texts in a cache of their own: the block table, and each token's slot."""
+    counts = -(-lengths // block_size)
+    firsts = counts.cumsum() - counts
+    table = np.minimum(firsts[:, None] + np.arange(counts.max()), counts.sum() - 1)
+    gaps = firsts * block_size - (lengths.cumsum() - lengths)
+    return table.astype(np.int32), np.arange(lengths.sum()) + gaps.repeat(lengths)
+
+
+class Pictures(NamedTuple):
+    """Those in a step whose tokens see each other, as Gemma's do. Each counts as a request."""
+
+    rows: np.ndarray
+    # For each: its request, its number of rows, and the length of the text up to its end.
+    requests: np.ndarray
+    counts: np.ndarray
+    seq_lens: np.ndarray
+
+    @classmethod
+    def of(cls, common: CommonAttentionMetadata) -> "Pictures | None":
+        found = []
+        for request, spans in (common.mm_req_doc_ranges or {}).items():
+            for first, last in spans:
+                start, stop = common.query_start_loc_cpu[request : request + 2].tolist()
+                length = int(common.seq_lens_cpu_upper_bound[request])
+                begin, end = max(first, length - (stop - start)), min(last + 1, length)
+                if begin < end:
+                    found.append((np.arange(begin, end) + stop - length, request, end - begin, end))
+        if not found:
+            return None
+        rows, *columns = zip(*found, strict=True)
+        return cls(np.concatenate(rows), *map(np.array, columns))
 
 
 class PagedAttention(AttentionImpl):
@@ -34,11 +69,20 @@ class PagedAttention(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.scale, self.soft_cap, self.window = scale, logits_soft_cap or 0.0, sliding_window or 0
         self.sinks, self.owns_cache = sinks, kv_sharing_target_layer_name is None
+        self.is_encoder = attn_type == "encoder_only"
 
     def attend(
         self, out: Tensor, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: Any
     ) -> None:
         """Writes the KV cache, then attends. The first four are [tokens, heads, head_size]."""
+        raise NotImplementedError
+
+    def read(self, out: Tensor, query: Tensor, cache: Tensor, batch: Any) -> None:
+        """Only attends."""
+        raise NotImplementedError
+
+    def fresh_cache(self, key: Tensor, batch: Any) -> tuple[Tensor, Any]:
+        """An encoder keeps none. Returns one for this layer's pass, and the batch that uses it."""
         raise NotImplementedError
 
     def do_kv_cache_update(
@@ -66,5 +110,13 @@ class PagedAttention(AttentionImpl):
         if (num_rows := len(attn_metadata.slot_mapping)) < len(query):
             output[num_rows:] = 0
             out, query, key, value = (it[:num_rows] for it in (out, query, key, value))
+        if self.is_encoder:
+            kv_cache, attn_metadata = self.fresh_cache(key, attn_metadata)
         self.attend(out, query, key, value, kv_cache, attn_metadata)
+        if attn_metadata.pictures:
+            rows, batch = attn_metadata.pictures
+            self.read(
+                again := query.new_empty(len(rows), *out.shape[1:]), query[rows], kv_cache, batch
+            )
+            out[rows] = again
         return output

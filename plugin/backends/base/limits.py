@@ -8,20 +8,22 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from vllm import envs
 
-from ...families import RECURRENT
+from ...families import RECURRENT, SIGHTED
 from ...runtime import logger
+from . import connectors
 
 if TYPE_CHECKING:
     from torch import nn
     from vllm import EngineArgs
-    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+    from vllm.config import LoRAConfig, ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 # Something true if the feature is in use, the feature's name, and the fix.
 Limit = tuple[object, str, str]
 
-ANOTHER_MODEL = "Choose another text-only decoder model"
+ANOTHER_MODEL = "Choose another model"
 AT_LOAD = " at load"
+MERGE = "Merge the adapter into the model, and drop --enable-lora"
 TO_FREE_MEMORY = "stop the engine to free its memory"
 
 
@@ -127,9 +129,15 @@ class Limits:
 
     def of_engine(self, config: VllmConfig) -> Iterator[Limit]:
         yield from self.of_layout(config.parallel_config)
-        yield config.lora_config, "LoRA", "Merge the adapter into the model, and drop --enable-lora"
-        fix = f"Drop --kv-transfer-config{self.for_clusters}"
-        yield config.kv_transfer_config, "KV connectors", fix
+        yield (
+            config.speculative_config and config.model_config.runner_type == "pooling",
+            "speculation for a pooling model, which generates nothing",
+            "Drop --speculative-config",
+        )
+        if config.lora_config:
+            yield from self.of_adapters(config.lora_config, config.model_config)
+        if config.kv_transfer_config:
+            yield from self.of_connector(config)
         # vLLM turns this flag into a KV connector only after the platform has seen the config.
         yield from flags(config.cache_config, "kv_offloading_size", "use_replayssm")
         spec, dtype = (
@@ -146,8 +154,39 @@ class Limits:
         if config.speculative_config is not None:
             yield from self.of_speculation(config.speculative_config)
 
+    def of_adapters(self, lora: LoRAConfig, model: ModelConfig) -> Iterator[Limit]:
+        yield model.use_mla, "LoRA with latent attention", MERGE
+        of_attention = {"qkv_proj", "q_proj", "k_proj", "v_proj", "o_proj"}
+        yield (
+            model.is_moe and not (lora.target_modules and of_attention >= {*lora.target_modules}),
+            "LoRA on experts",
+            f"{MERGE}. For adapters of attention alone, add --lora-target-modules qkv_proj o_proj",
+        )
+        yield lora.lora_dtype != model.dtype, "adapters in another dtype", "Drop --lora-dtype"
+        yield from flags(
+            lora, "fully_sharded_loras", "enable_tower_connector_lora", "specialize_active_lora"
+        )
+
+    def of_connector(self, config: VllmConfig) -> Iterator[Limit]:
+        """One from a module of the user's may fit, if it moves whole blocks."""
+        transfer, drop = config.kv_transfer_config, "Drop --kv-transfer-config"
+        yield (
+            not transfer.kv_connector_module_path,
+            f"the KV connector {transfer.kv_connector}",
+            f"Use {connectors.NAME}{self.for_clusters}",
+        )
+        if transfer.kv_connector_module_path == connectors.MODULE:
+            yield (
+                not transfer.get_from_extra_config(connectors.FOLDER, None),
+                f"{connectors.NAME} without a folder",
+                f"Set {connectors.FOLDER} in kv_connector_extra_config",
+            )
+            model = config.model_config
+            yield model.is_hybrid, f"{connectors.NAME} for a hybrid model", drop + self.for_clusters
+            yield model.runner_type == "pooling", f"{connectors.NAME} for a pooling model", drop
+
     def of_layout(self, parallel: ParallelConfig) -> Iterator[Limit]:
-        for kind in ("pipeline", "prefill_context", "decode_context"):
+        for kind in ("prefill_context", "decode_context"):
             yield (
                 getattr(parallel, f"{kind}_parallel_size") > 1,
                 f"{kind.replace('_', ' ')} parallelism",
@@ -168,7 +207,6 @@ class Limits:
         for in_use, kind in (
             (recurrent and model.hf_text_config.model_type not in RECURRENT, "state-space"),
             (model.is_encoder_decoder, "encoder-decoder"),
-            (model.runner_type == "pooling", "pooling"),
         ):
             yield in_use, f"{kind} models", ANOTHER_MODEL
         # vLLM builds these models on CUDA's kernels directly, so no layer of ours would see them.
@@ -178,10 +216,7 @@ class Limits:
         yield is_sparse, "sparse attention", ANOTHER_MODEL + self.for_clusters
         for in_use, what in (
             (text.model_type == "llama4_text", "experts with weighted inputs"),
-            (
-                text.model_type.startswith("gemma4"),
-                "attention heads of several sizes, as in Gemma 4",
-            ),
+            (getattr(text, "enable_moe_block", None), "Gemma 4's experts"),
             (
                 not getattr(text, "kv_lora_rank", None)
                 and key_size
@@ -190,12 +225,13 @@ class Limits:
             ),
         ):
             yield in_use, what, ANOTHER_MODEL
-        yield (
-            model.runner != "draft" and model.is_multimodal_model and not is_text_only(model),
-            "the images, video or audio of multimodal models",
-            "Add --language-model-only to serve its text",
-        )
-        yield model.uses_mrope, "this model's positions on several axes", ANOTHER_MODEL
+        if model.runner != "draft" and model.is_multimodal_model and not is_text_only(model):
+            yield (
+                model.hf_config.model_type not in SIGHTED,
+                f"the images, video or audio of {model.hf_config.model_type} models",
+                "Add --language-model-only to serve its text",
+            )
+            yield from flags(model.multimodal_config, "video_pruning_rate")
         yield from flags(
             model, "enable_prompt_embeds", "enable_trace_replay", "return_sampling_mask"
         )
@@ -268,7 +304,7 @@ class Limits:
         yield layer.use_sparse, "sparse attention", ANOTHER_MODEL + self.for_clusters
         for in_use, what in (
             (layer.use_mla and layer.has_sliding_window, "latent attention in a window"),
-            (layer.attn_type != "decoder" or layer.use_mm_prefix, "attention that is not causal"),
+            (layer.attn_type not in ("decoder", "encoder_only"), "attention across two texts"),
             (layer.use_mla and layer.use_non_causal, "latent attention that is not causal"),
             (layer.use_rswa, "reference sliding-window attention"),
         ):

@@ -9,6 +9,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from ...families import DELTA_NETS, as_text_only
 from .. import engine
+from . import connectors
 from .limits import Limits, is_text_only, models_of
 
 if TYPE_CHECKING:
@@ -48,10 +49,14 @@ class BasePlatform(Platform):
 
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE
+        if vllm_config.model_config.runner_type == "pooling":  # It never decodes.
+            compilation.cudagraph_mode = CUDAGraphMode.NONE
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode[cls.graph_mode]
         if vllm_config.speculative_config is not None:
             engine.make_room_for_drafts(vllm_config)
+        if vllm_config.kv_transfer_config:
+            connectors.choose(vllm_config.kv_transfer_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
@@ -63,6 +68,12 @@ class BasePlatform(Platform):
             if model.hf_text_config.model_type in DELTA_NETS:
                 dtype = cls._state_dtype(model, cache.mamba_ssm_cache_dtype)
                 model.hf_text_config.mamba_ssm_dtype = cache.mamba_ssm_cache_dtype = dtype
+        if vllm_config.model_config.hf_text_config.model_type.startswith("gemma4"):
+            attention = vllm_config.attention_config  # vLLM has chosen a GPU's, for its heads.
+            if getattr(attention.backend, "name", None) == "TRITON_ATTN":
+                attention.backend = None
+        if vllm_config.model_config.is_mm_prefix_lm:  # A picture's tokens see each other.
+            vllm_config.scheduler_config.disable_chunked_mm_input = True
         cls.limits.check(vllm_config)
         if vllm_config.speculative_config is not None:
             engine.install_scheduler(vllm_config)
@@ -98,6 +109,10 @@ class BasePlatform(Platform):
         from .latent import NoPrefill
 
         return NoPrefill
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.adapters.Adapters"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

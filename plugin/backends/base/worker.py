@@ -1,10 +1,12 @@
 """What the CPU and Ascend workers share."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from torch import nn
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
@@ -42,6 +44,15 @@ class BaseWorker(Worker):
         super().load_model(load_dummy_weights=load_dummy_weights)
         for model in filter(None, (self.get_model(), self.get_draft_model())):
             experts.prepare(model, self.limits)
+        # Its encoder calls a Triton kernel wherever Triton can be imported, and torch otherwise.
+        if qwen := sys.modules.get("vllm.model_executor.models.qwen3_vl"):
+            vars(qwen)["HAS_TRITON"] = False
+
+    def examine_adapter(self, name: str, number: int, path: str) -> tuple[Any, ...]:
+        """For `guards.adapters`. It never raises, since the ranks may disagree."""
+        from .adapters import examine
+
+        return tuple(examine(self.model_runner.lora_manager, LoRARequest(name, number, path)))
 
     def apply_model(self, fn: Callable[[nn.Module], Any]) -> Any:
         """A quantized matrix shows as an empty parameter, which nothing reads."""

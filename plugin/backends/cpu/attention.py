@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.attention.backend import (
@@ -15,7 +16,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from ...ops.cpu import kernels
 from ...ops.cpu.arguments import BLOCK_MULTIPLE
 from ...ops.cpu.decoder import PagedBatch
-from ..base.attention import PagedAttention
+from ..base.attention import PagedAttention, Pictures, fresh_blocks
 from .limits import limits
 
 
@@ -66,7 +67,27 @@ class BatchBuilder(AttentionMetadataBuilder):
             common.block_table_tensor,
             common.slot_mapping,
             common.causal,
+            (found := Pictures.of(common)) and _of_pictures(found, common),
         )
+
+
+def _both_ways(
+    counts: np.ndarray, seq_lens: np.ndarray, table: Tensor, slots: Tensor
+) -> PagedBatch:
+    starts, lengths = (torch.tensor(it).int() for it in (np.append(0, counts.cumsum()), seq_lens))
+    return PagedBatch(starts, lengths, table, slots, causal=False)
+
+
+def _of_pictures(found: Pictures, common: CommonAttentionMetadata) -> tuple[Tensor, PagedBatch]:
+    rows, table = torch.from_numpy(found.rows), common.block_table_tensor[found.requests]
+    return rows, _both_ways(found.counts, found.seq_lens, table, common.slot_mapping[rows])
+
+
+def fresh_cache(key: Tensor, lengths: np.ndarray) -> tuple[Tensor, PagedBatch]:
+    """For texts that are read whole. key: [tokens, heads, head_size]."""
+    table, slots = map(torch.from_numpy, fresh_blocks(lengths, BLOCK_MULTIPLE))
+    cache = key.new_zeros(int(table.max()) + 1, key.shape[1], BLOCK_MULTIPLE, 2 * key.shape[2])
+    return cache, _both_ways(lengths, lengths, table, slots)
 
 
 class CpuAttention(PagedAttention):
@@ -83,6 +104,12 @@ class CpuAttention(PagedAttention):
     ) -> None:
         if self.owns_cache:
             self.do_kv_cache_update(None, key, value, cache, batch.slot_mapping)
+        self.read(out, query, cache, batch)
+
+    def fresh_cache(self, key: Tensor, batch: PagedBatch) -> tuple[Tensor, PagedBatch]:
+        return fresh_cache(key, batch.query_start_loc.diff().numpy())
+
+    def read(self, out: Tensor, query: Tensor, cache: Tensor, batch: PagedBatch) -> None:
         kernels.paged_attention(
             out.flatten(1),
             query.flatten(1),

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3Rotary
 from ...ops.cpu import kernels
 from .experts import CpuExperts
 from .recurrent import CpuQwenGatedDeltaNetAttention, CpuShortConv
+from .vision import CpuConv2dLayer, CpuConv3dLayer, CpuMMEncoderAttention
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -79,6 +80,9 @@ def install() -> None:
         CpuSiluAndMul,
         CpuRotaryEmbedding,
         CpuLlama3RotaryEmbedding,
+        CpuMMEncoderAttention,
+        CpuConv2dLayer,
+        CpuConv3dLayer,
     ):
         CustomOp.register_oot(layer, name=layer.__name__.removeprefix("Cpu"))
     CustomOp.register_oot(CpuExperts, name="UnquantizedFusedMoEMethod")

@@ -43,7 +43,8 @@ class PackedLinearMethod(UnquantizedLinearMethod):
 
 
 def _heads(model: nn.Module, config: ModelConfig) -> list[nn.Module]:
-    if config.head_dtype != config.dtype:  # vLLM then reads the plain weights.
+    # With a dtype of the head's own, vLLM reads the plain weights.
+    if config.head_dtype != config.dtype or config.runner_type == "pooling":
         return []
     tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
     # A model with no head, such as Gemma, multiplies by its embedding table.
@@ -111,6 +112,16 @@ def pack_model(model: nn.Module, config: ModelConfig, rounding: Rounding | None 
         packed = pack(layer.weight.data, into)
         layer.quant_method = PackedLinearMethod(Product(packed, len(layer.weight)), layer in heads)
         PackedParameter(layer, "weight", [packed], lambda it: [it], keep=layer.weight in embeddings)
+
+
+def lay_out_adapters(model: nn.Module) -> None:
+    """Transposes the memory of LoRA's factors, as the kernel takes them. Their shapes stay."""
+    for layer in model.modules():
+        for name in ("lora_a_stacked", "lora_b_stacked"):
+            stacked = vars(layer).get(name, ())
+            for factor in stacked if isinstance(stacked, tuple) else [stacked]:
+                if factor.ndim == 4:  # An embedding's first factor is only looked up.
+                    factor.data = factor.mT.contiguous().mT
 
 
 def quantize_tied_heads_again(model: nn.Module) -> None:

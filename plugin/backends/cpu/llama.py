@@ -4,12 +4,14 @@ import functools
 from typing import Any
 
 from torch import Tensor
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.models import llama
 
 from ...ops.cpu.decoder import Decoder, Layer, Projection
 from ...runtime import logger
+from ..base.adapters import factors
 from ..base.quantization.products import QuantizedLinear
 from .parameters import derived
 
@@ -27,12 +29,20 @@ class LlamaForCausalLM(llama.LlamaForCausalLM):
             return super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
         if inputs_embeds is None:
             inputs_embeds = self.embed_input_ids(input_ids)
+        # A KV connector may move a layer at a time.
+        connector = has_kv_transfer_group() and get_kv_transfer_group()
+        moved = self.attention_names if connector and connector.has_connector_metadata() else ()
+        for name in moved:
+            connector.wait_for_layer_load(name)
         hidden, residual, features = self.decoder(
             inputs_embeds,
             positions,
             [batches[name] for name in self.attention_names],
             self.model.aux_hidden_state_layers,
+            self.adapters and self.adapters.slots(len(positions)),
         )
+        for name, layer in zip(moved, self.model.layers, strict=False):
+            connector.save_kv_layer(name, layer.self_attn.attn.kv_cache, batches[name])
         hidden, _ = self.model.norm(hidden, residual)
         return (hidden, features) if features else hidden
 
@@ -40,9 +50,16 @@ class LlamaForCausalLM(llama.LlamaForCausalLM):
     def attention_names(self) -> list[str]:
         return [layer.self_attn.attn.layer_name for layer in self.model.layers]
 
+    @functools.cached_property
+    def adapters(self) -> Any:
+        """A `base.adapters.Adapters`, or None without LoRA."""
+        return next(filter(None, (vars(it).get("punica_wrapper") for it in self.modules())), None)
+
     @derived
     def decoder(self) -> Decoder | None:
         """Made on the first real pass, when the weights are packed and the cache is bound."""
+        if self.model.end_layer - self.model.start_layer < len(self.model.layers):  # One stage.
+            return None
         if self.model.layers[0].self_attn.o_proj.tp_size > 1:  # Each layer has two collectives.
             return None
         rotary = self.model.layers[0].self_attn.rotary_emb
@@ -60,7 +77,8 @@ class LlamaForCausalLM(llama.LlamaForCausalLM):
 def _describe(layer: llama.LlamaDecoderLayer) -> Layer:
     def projection(linear: Any) -> Projection:
         product = linear.quant_method.product
-        return Projection(product.packed, linear.bias, product.outputs)
+        stacked = (vars(linear).get(name, ()) for name in ("lora_a_stacked", "lora_b_stacked"))
+        return Projection(product.packed, linear.bias, product.outputs, *map(factors, stacked))
 
     attention = layer.self_attn
     return Layer(

@@ -37,8 +37,9 @@ class CpuPlatform(BasePlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         sharing.record_workers(vllm_config)
-        # The model and the scheduler share the cores, so there is nothing to overlap.
-        vllm_config.scheduler_config.async_scheduling = False
+        # The model and the scheduler share the cores, so only stages have anything to overlap.
+        if vllm_config.parallel_config.pipeline_parallel_size == 1:
+            vllm_config.scheduler_config.async_scheduling = False
         super().check_and_update_config(vllm_config)
 
     @classmethod

@@ -17,8 +17,9 @@ from ..base.saving import SavingWorker
 from ..base.worker import BaseWorker
 from . import layers, memory, neighbours, sharing
 from .limits import limits
-from .linear import pack_model, quantize_tied_heads_again
+from .linear import lay_out_adapters, pack_model, quantize_tied_heads_again
 from .parameters import forget_derived, packed_parameters, unpacked
+from .vision import encode_one_at_a_time
 
 
 class CpuWorker(BaseWorker, SavingWorker):
@@ -38,6 +39,9 @@ class CpuWorker(BaseWorker, SavingWorker):
         if torch.get_num_threads() > 1:
             neighbours.watch()
         pack_model(self.get_model(), self.model_config)
+        lay_out_adapters(self.get_model())
+        if self.model_config.supports_multimodal_inputs:
+            encode_one_at_a_time(self.model_runner.model_state.encoder_runner)
         if (drafter := self.get_draft_model()) is not None:
             found = spec.find(self.speculative_config)
             scheme = TO_INT8 if found and found.options.draft_weights == "int8" else None

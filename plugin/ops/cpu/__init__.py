@@ -12,6 +12,7 @@ def install() -> None:
     library.active()
     ops.linear.add_implementation("CPU", kernels.linear)
     ops.grouped_linear.add_implementation("CPU", kernels.grouped_linear)
+    ops.add_low_rank.add_implementation("CPU", kernels.add_low_rank)
     ops.rms_norm.add_implementation("CPU", kernels.rms_norm)
     ops.silu_and_mul.add_implementation("CPU", kernels.silu_and_mul)
     ops.rotary.add_implementation("CPU", kernels.rotary)

@@ -3,13 +3,16 @@
 The results hold bare addresses, so the caller keeps the tensors alive.
 """
 
+from collections.abc import Sequence
+from ctypes import Array
+
 import torch
 from torch import Tensor
 
 from ..linear import BLOCK, SLOTS, Packed
 from ..weight_formats import FORMATS, ORIGINAL
 from . import library
-from .library import DTYPES, Batch, Cache, Linear, Rows, StateBatch, active
+from .library import DTYPES, Batch, Cache, Linear, LowRank, Rows, StateBatch, active
 
 # The widest vector of keys must not straddle two blocks.
 BLOCK_MULTIPLE = 16
@@ -75,6 +78,21 @@ def linear(
         group_size // BLOCK,
         has_zeros,
     )
+
+
+def low_rank(
+    downs: Sequence[Tensor], ups: Sequence[Tensor], dtype: torch.dtype, inputs: int, outputs: int
+) -> Array[LowRank]:
+    require(len(downs) in (0, len(ups)), "each part needs both of its factors")
+    parts, first = (LowRank * len(ups))(), 0
+    for index, up in enumerate(ups):
+        slots, rank, width = len(ups[0]), up.shape[1] if downs else inputs, up.shape[2]
+        down = address("down", downs[index], dtype, slots, inputs, rank) if downs else None
+        factors = down, address("up", up, dtype, slots, rank, width)
+        parts[index] = LowRank(*factors, slots, rank, first, width)
+        first += width
+    require(first == outputs or not ups, "the parts must fill the outputs")
+    return parts
 
 
 def cache(tensor: Tensor, dtype: torch.dtype) -> Cache:

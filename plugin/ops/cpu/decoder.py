@@ -18,6 +18,9 @@ class Projection:
     packed: Packed
     bias: Tensor | None
     outputs: int
+    # The factors of its LoRA adapters. See `add_low_rank`.
+    downs: Sequence[Tensor] = ()
+    ups: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class PagedBatch:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool = True
+    # The rows of pictures whose tokens see each other, and the batch in which they do.
+    pictures: "tuple[Tensor, PagedBatch] | None" = None
 
 
 class Decoder:
@@ -60,11 +65,13 @@ class Decoder:
         positions: Tensor,
         batches: Sequence[PagedBatch],
         taps: Collection[int] = (),
+        adapters: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Returns the last layer's output, the residual, and the hidden states at `taps`.
 
         batches: one for each layer.
         taps: the depths whose hidden states a drafter wants. 0 is the embeddings.
+        adapters: each row's slot, or -1.
         """
         count, depth = len(embeddings), len(self.layers)
         arguments.require(len(batches) == depth, "each layer needs a batch")
@@ -88,14 +95,18 @@ class Decoder:
                 pointers(*[ctypes.addressof(tables[batch]) for batch in span]),
                 pointers(*[slots[batch] for batch in span]),
                 stop - start,
+                None if adapters is None else address("adapters", adapters, torch.int64, count),
             )
             if stop in taps:
                 tapped.append(hidden + residual)
         return hidden, residual, tapped
 
     def _describe(self, layer: Layer) -> library.DecoderLayer:
-        def linear(projection: Projection, inputs: int, outputs: int) -> library.Linear:
-            return arguments.linear(projection.packed, projection.bias, self.dtype, inputs, outputs)
+        def linear(projection: Projection, inputs: int, outputs: int) -> library.Projection:
+            sizes = self.dtype, inputs, outputs
+            parts = arguments.low_rank(projection.downs, projection.ups, *sizes)
+            matrix = arguments.linear(projection.packed, projection.bias, *sizes)
+            return library.Projection(matrix, parts, len(parts))
 
         pages = arguments.cache(layer.cache, self.dtype)
         query_width = layer.qkv.outputs - 2 * pages.num_heads * pages.head_size

@@ -4,6 +4,7 @@ The CPU backend's layers call these directly. Each product sweeps the caches, af
 dispatcher takes longer than most kernels do.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,6 +39,20 @@ def grouped_linear(out: Tensor, x: Tensor, starts: Tensor, *matrices: Any, **_: 
         arguments.linear(stack.at(0), None, x.dtype, inputs, outputs),
         address("starts", starts, torch.int64, len(stack.weights) + 1),
         len(stack.weights),
+    )
+
+
+def add_low_rank(
+    out: Tensor, x: Tensor, slots: Tensor, downs: Sequence[Tensor], ups: Sequence[Tensor]
+) -> None:
+    (count, inputs), outputs = x.shape, out.shape[-1]
+    call(
+        "add_low_rank",
+        rows("out", out, torch.float32 if out.dtype == torch.float32 else x.dtype, count, outputs),
+        rows("x", x, x.dtype, count, inputs),
+        arguments.low_rank(downs, ups, x.dtype, inputs, outputs),
+        len(ups),
+        address("slots", slots, torch.int64, count),
     )
 
 

@@ -31,6 +31,16 @@ class Linear(Structure):
     )
 
 
+class LowRank(Structure):
+    _fields_ = _fields(c_void_p, "down up") + _fields(
+        c_int64, "num_slots rank first_output outputs"
+    )
+
+
+class Projection(Structure):
+    _fields_ = ("linear", Linear), ("parts", POINTER(LowRank)), ("num_parts", c_int64)
+
+
 class Cache(Structure):
     _fields_ = _fields(c_void_p, "data") + _fields(
         c_int64, "num_blocks num_heads block_size head_size block_stride"
@@ -68,14 +78,14 @@ class DeltaLayer(Structure):
 class DecoderLayer(Structure):
     _fields_ = (
         ("attention_norm", c_void_p),
-        ("qkv", Linear),
+        ("qkv", Projection),
         ("cos_sin", Rows),
         ("cache", Cache),
         ("scoring", Scoring),
-        ("attention_out", Linear),
+        ("attention_out", Projection),
         ("mlp_norm", c_void_p),
-        ("gate_up", Linear),
-        ("down", Linear),
+        ("gate_up", Projection),
+        ("down", Projection),
         ("epsilon", c_double),
     )
 
@@ -92,6 +102,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "quantize": (None, [c_void_p, c_void_p, c_void_p, _ROWS, c_int64, c_int64]),
     "linear": (None, [_ROWS, _ROWS, POINTER(Linear)]),
     "grouped_linear": (c_char_p, [_ROWS, _ROWS, POINTER(Linear), c_void_p, c_int64]),
+    "add_low_rank": (c_char_p, [_ROWS, _ROWS, POINTER(LowRank), c_int64, c_void_p]),
     "rms_norm": (None, [_ROWS, _ROWS, _ROWS, c_void_p, c_double, c_int64]),
     "silu_and_mul": (None, [_ROWS, _ROWS]),
     "rotary": (c_char_p, [_ROWS, c_void_p, _ROWS, c_int64]),
@@ -100,7 +111,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "causal_conv": (c_char_p, [_ROWS, _ROWS, _ROWS, c_void_p, c_int64, _ROWS, _STATES]),
     "gated_delta_rule": (c_char_p, [*[_ROWS] * 5, POINTER(DeltaLayer), _ROWS, _STATES]),
     "batch_memcpy": (c_char_p, [c_void_p, c_void_p, c_void_p, c_int64]),
-    "decoder": (c_char_p, [_ROWS, _ROWS, c_void_p, c_void_p, c_void_p, c_void_p, c_int64]),
+    "decoder": (c_char_p, [_ROWS, _ROWS, *[c_void_p] * 4, c_int64, c_void_p]),
 }
 
 

@@ -140,7 +140,8 @@ def _needs_a_fixed_length(spec: Any) -> str | None:
         return "a mixture of experts under data parallelism, whose ranks wait for each other"
     if ranks.each_has_a_scheduler(parallel):
         return "external_launcher, where each rank plans for itself and all must agree"
-    if parallel.pipeline_parallel_size > 1:
+    # A device that works as it is called can time each stage.
+    if parallel.pipeline_parallel_size > 1 and not traits.of_platform().is_synchronous:
         return "pipeline parallelism, where a step's time does not show what its batch cost"
     return None
 

@@ -67,6 +67,8 @@ def make(
         and traits.of_platform().is_synchronous
         # The shards of a drafter could disagree on when to stop.
         and not (checkpoint and ranks.is_sharded(config))
+        # A pipeline's scheduler takes a draft's length before it is made.
+        and config.target_parallel_config.pipeline_parallel_size == 1
     )
     config.volley_spec = DraftSpec(name, *kind, options, reads_passes, checkpoint)
     return config.volley_spec

@@ -159,6 +159,20 @@ class Scheduler(Expecting, Base):
             self._set_lengths(plan.lengths)
             transport.attach_plan(scheduler_output, plan)
         super()._update_after_schedule(scheduler_output)
+        if self.use_pp:
+            self._await_verdicts(scheduler_output)
+
+    def _await_verdicts(self, step: SchedulerOutput) -> None:
+        """Keeps a request out of a pipeline until its step is back, where its length must be exact.
+
+        Without async scheduling, vLLM would send its drafts on their own.
+        """
+        needs_lengths = self.traits.is_synchronous or self.traits.needs_host_lengths
+        if needs_lengths or not self.scheduler_config.async_scheduling:
+            back = self.current_step + self.vllm_config.max_concurrent_batches
+            for request in map(self.requests.__getitem__, step.num_scheduled_tokens):
+                if not request.is_prefill_chunk:
+                    request.next_decode_eligible_step = back
 
     def _set_lengths(self, lengths: Mapping[str, int]) -> None:
         self.draft_lengths.update(lengths, **dict.fromkeys(self.plan.padded, self.plan.num_drafts))
@@ -178,6 +192,7 @@ class Scheduler(Expecting, Base):
                 switched_off=switched_off(request.sampling_params),
                 is_new=name in new,
                 need=self.needs.get(name, 1.0),
+                adapter=request.lora_request.lora_name if request.lora_request else "",
             )
             for name, num_tokens in output.num_scheduled_tokens.items()
             for request in [self.requests[name]]
@@ -220,8 +235,8 @@ class Scheduler(Expecting, Base):
             for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False)
             if tokens and name in drafts
         }
-        seconds = self.last_output_time - start
         made = transport.drafts_of(output) or Drafts(None, plan.lengths, DraftCost())
+        seconds = made.seconds or self.last_output_time - start
         return values.StepRecord(plan, seconds, verdicts, made, not self.traits.is_synchronous)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ It calls `super` for all else, so it can come before any platform's runner among
 """
 
 import functools
+import time
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class ModelRunner(GPUModelRunner):
     rejection_sampler: Any
     decode_query_len: int
     plan = DraftPlan()
+    stage_seconds = 0.0
 
     @property
     def proposer(self) -> Proposer | None:
@@ -46,6 +48,8 @@ class ModelRunner(GPUModelRunner):
             # The NPU's latent attention takes only short drafts, and so does vllm-ascend's runner.
             and not (device.needs_host_lengths and self.model_config.use_mla)
             and not device.has_own_heads
+            # Stages pass K + 1 tokens to each other.
+            and not self.use_pp
         )
         return max(self.num_speculative_steps, LONGEST_DRAFT * has_long_drafts)
 
@@ -56,11 +60,18 @@ class ModelRunner(GPUModelRunner):
                 self.rejection_sampler, self.speculative_config, self.device
             )
 
-    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(
+        self, scheduler_output: Any, intermediate_tensors: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         self.plan, _ = transport.plan_of(scheduler_output)
         if self.proposer:
             self.proposer.begin(self.plan)
-        return super().execute_model(scheduler_output, *args, **kwargs)
+        if intermediate_tensors is not None and traits.of_platform().is_synchronous:
+            intermediate_tensors.items()  # It waits for the stage before, whose time is its own.
+        started = time.perf_counter()
+        output = super().execute_model(scheduler_output, intermediate_tensors, *args, **kwargs)
+        self.stage_seconds = time.perf_counter() - started
+        return output
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         """vLLM's sizes are widened in every step, so that its warm-up compiles the same kernels."""
@@ -80,9 +91,13 @@ class ModelRunner(GPUModelRunner):
         return batch
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
         output = super().sample_tokens(*args, **kwargs)
-        if self.proposer and self.proposer.drafts:
-            transport.attach_drafts(output, self.proposer.drafts._replace(reach=self.reach))
+        if self.proposer and (drafts := self.proposer.drafts):
+            if self.use_pp:  # The stages have about as many layers each.
+                seconds = self.parallel_config.pipeline_parallel_size * self.stage_seconds
+                drafts = drafts._replace(seconds=seconds + time.perf_counter() - started)
+            transport.attach_drafts(output, drafts._replace(reach=self.reach))
         return output
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:

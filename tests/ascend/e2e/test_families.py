@@ -37,7 +37,7 @@ def steered(llm, text, prompts):
 
 @pytest.mark.parametrize(
     ("family", "drafter"),
-    [*((family, DRAFTERS.get(family)) for family in families.FAMILIES), ("Qwen3.5", "dflash")],
+    [*((family, DRAFTERS.get(family)) for family in families.ON_ASCEND), ("Qwen3.5", "dflash")],
 )
 def test_a_family_gives_the_cpus_answers(family, drafter, check, tmp_path, with_ascend_c):
     # In bfloat16 a router's near tie may swap an expert, so there each row takes them all.

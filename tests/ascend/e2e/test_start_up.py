@@ -49,13 +49,13 @@ def configure(folder, model=(), **arguments):
         ({"profiler_config": {"profiler": "cuda"}}, 'Set "profiler" to "torch"'),
         ({"model": DEEPSEEK | {"index_topk": 8}}, "sparse attention.*run Volley on vllm-ascend"),
         ({"all2all_backend": "deepep_low_latency"}, "reach experts.*run Volley on vllm-ascend"),
-        ({"kv_transfer_config": MOONCAKE}, "KV connectors.*run Volley on vllm-ascend"),
+        ({"kv_transfer_config": MOONCAKE}, "KV connector Mooncake.*run Volley on vllm-ascend"),
         ({"max_num_seqs": 4097, "max_num_batched_tokens": 8192}, "Lower --max-num-seqs"),
         ({"model": NEXT, "speculative_config": volley(None, 8)}, "DeltaNet. Set .* to 7 or less"),
         ({"model": NEXT | {"linear_key_head_dim": 256}}, "DeltaNet heads of 256"),
         ({"model": NEXT | {"linear_num_value_heads": 66}}, "66 DeltaNet heads on one device"),
         ({"use_fp64_gumbel": True}, "--use-fp64-gumbel. Drop"),
-        ({"enable_lora": True}, "Ascend backend does not support LoRA"),
+        ({"model": DEEPSEEK, "enable_lora": True}, "LoRA with latent attention"),
     ],
 )
 def test_a_setting_that_the_device_cannot_run_is_refused(arguments, message, tmp_path):

@@ -217,7 +217,7 @@ def test_an_mtp_head_that_was_saved_without_its_tensors_is_named(tmp_path, capfd
     assert problem in "".join(capfd.readouterr())
 
 
-MODEL_OPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+MODEL_OPT = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,10 @@ MODEL_OPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16
     [
         ({"index_topk": 8}, "sparse attention"),
         ({"v_head_dim": 16}, "values differ in size from its keys"),
-        ({"quantization_config": MODEL_OPT}, "modelopt.*Choose a checkpoint that is unquantized"),
+        (
+            {"quantization_config": MODEL_OPT},
+            "ModelOpt's FP8_PB_WO.*Choose a checkpoint that is unquantized",
+        ),
         (
             {
                 "quantization_config": {
@@ -248,16 +251,18 @@ def test_what_the_backend_cannot_run_is_refused_from_the_config(changes, cause, 
     assert problem in str(error.value)
 
 
-def test_gemma_4_is_refused_for_its_attention_and_not_for_a_flag(tmp_path):
+def test_gemma_4_with_experts_is_refused_for_those_and_not_for_a_flag(tmp_path):
     text = {
         "model_type": "gemma4_text",
         "head_dim": 32,
         "global_head_dim": 64,
         "num_hidden_layers": 6,
+        "enable_moe_block": True,
+        "num_experts": 4,
     }
     config = {"architectures": ["Gemma4ForCausalLM"], **text}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="attention heads of several sizes"):
+    with pytest.raises(ValueError, match="Gemma 4's experts"):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
 
 
@@ -296,7 +301,7 @@ def test_a_flag_is_refused_from_the_config_with_fixes_that_work_when_typed(flags
 
 
 def test_the_doctor_takes_the_flag_that_it_asks_for(tmp_path):
-    model, *_ = families.make(tmp_path, "Gemma 3")
+    model, *_ = families.make(tmp_path, "Gemma 4")
     flags = ["--skip-tokenizer-init"]
     assert "Add --language-model-only" in failures(model, flags=flags)[0]
     assert not failures(model, flags=[*flags, "--language-model-only"])

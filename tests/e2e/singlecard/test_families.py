@@ -80,6 +80,8 @@ def test_text_equals_transformers_with_drafts_prefix_hits_and_preemption(family,
     arguments = (
         arguments | SETTINGS | ({} if family in families.HYBRIDS else {"prefix_match_unit": 32})
     )
+    if family == "Gemma 4":  # The blocks of its narrower heads hold twice as many tokens.
+        arguments["block_size"] = 16
     with tiny_engine(path, speculative_config=spec, **arguments) as llm:
         first, second, third = check_rounds(llm, rounds, drafter)
         assert details(first) == details(second) == details(plain)
@@ -178,6 +180,6 @@ def test_gpt_oss_runs_in_mxfp4_as_published(tmp_path):
 
 
 @cpu_only
-def test_a_multimodal_checkpoint_is_refused_without_the_flag_that_serves_its_text(made):
-    with pytest.raises(ValueError, match="--language-model-only"), tiny_engine(made("Gemma 3")[0]):
+def test_another_multimodal_checkpoint_is_refused_without_the_flag_that_serves_its_text(made):
+    with pytest.raises(ValueError, match="--language-model-only"), tiny_engine(made("Gemma 4")[0]):
         pass

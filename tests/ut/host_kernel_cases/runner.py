@@ -1,11 +1,13 @@
 """The batch and the block tables."""
 
 import inspect
+from types import SimpleNamespace
 
 import torch
 from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
+from vllm.v1.worker.gpu.mm.rope import RopeState
 
 from tests.ut.host_kernel_cases.common import CPU, VOCAB, case, int32, ints, step
 
@@ -42,6 +44,25 @@ def step_inputs():
     )
     expanded = input_batch.expand_idx_mapping(s.states, 10, s.cu_num_logits, 4)
     return [*outputs, input_ids, positions, seq_lens, indices, *expanded]
+
+
+@case
+def positions_on_three_axes():
+    s = step()
+    s.prefill_lens[5] = 11  # A request's rows are all of its prompt, or none.
+    state = SimpleNamespace(num_dims=3, max_model_len=40, positions=ints(9, 3, 21).long())
+    state.prefill_positions = SimpleNamespace(gpu=ints(99, 18, 40))
+    state.prefill_delta = SimpleNamespace(gpu=-ints(9, 6))
+    padded = torch.cat([s.positions, ints(9, 3).long()])
+    RopeState.prepare_positions(state, s.states, s.query_start_loc, s.prefill_lens, padded)
+    return [state.positions]
+
+
+@case
+def step_without_samples():
+    s = step()
+    input_batch.post_update_num_computed_tokens(s.states, s.num_computed, s.query_start_loc)
+    return [s.num_computed]
 
 
 @case

@@ -6,8 +6,10 @@
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from .implementation import Array, replaces, spans
+from .implementation import Array, replaces, requests_of_tokens, spans
 
 
 @replaces("gpu.input_batch._prepare_prefill_inputs_kernel", ignores="LOOKAHEAD_BLOCK")
@@ -139,3 +141,38 @@ def post_update(
                 np.add.at(output_bin_counts[req_index], tokens, 1)
         num_rows = 0 if query_start_loc is None else query_start_loc[i + 1] - query_start_loc[i]
         num_computed_tokens[req_index] += num_rows - num_rejected[i]
+
+
+@replaces("gpu.input_batch._post_update_num_computed_tokens_kernel", in_torch=True)
+def post_update_num_computed_tokens(
+    grid: Any, idx_mapping: Tensor, num_computed_tokens: Tensor, query_start_loc: Tensor
+) -> None:
+    """Where nothing is sampled: in a pooling model, or an earlier stage of a pipeline."""
+    num_computed_tokens[idx_mapping] += query_start_loc[: len(idx_mapping) + 1].diff()
+
+
+@replaces(
+    "gpu.mm.rope._prepare_rope_positions_kernel",
+    in_torch=True,
+    ignores="prefill_positions_stride0 prefill_positions_stride1",
+)
+def prepare_rope_positions(
+    grid: Any,
+    positions: Tensor,
+    prefill_positions: Tensor,
+    prefill_delta: Tensor,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    prefill_lens: Tensor,
+    input_positions: Tensor,
+    NUM_DIMS: int,
+) -> None:
+    """M-RoPE. A prompt has its own position on each axis, and its answer counts on from those."""
+    starts, count = query_start_loc[: len(idx_mapping) + 1], len(input_positions)
+    rows, requests = requests_of_tokens(starts, count)
+    indices = idx_mapping[requests].long()
+    axes = indices * NUM_DIMS + torch.arange(NUM_DIMS, device=rows.device)[:, None]
+    of_prompt = prefill_positions[axes, input_positions.clamp(0, prefill_positions.shape[1] - 1)]
+    is_prompt = input_positions < prefill_lens[indices]
+    new = torch.where(is_prompt, of_prompt, input_positions + prefill_delta[indices])
+    positions[:, :count] = torch.where(rows < starts[-1], new, positions[:, :count])

@@ -142,6 +142,8 @@ class Planner:
             if request.is_new:
                 self.draft_kv.forget(request.id)
                 self.draft_kv.check_prefix(request)
+                if self.chooser and request.adapter:
+                    self.chooser.rates.adapters[request.id] = request.adapter
 
     def _obstacle(self, request: Request) -> str | None:
         """Why the request will never take a draft again."""

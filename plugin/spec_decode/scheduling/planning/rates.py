@@ -1,4 +1,4 @@
-"""Learns how often drafts are accepted: by position over all requests, and for each request."""
+"""Learns how often drafts are accepted: by position over all, and for each adapter and request."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +15,8 @@ MEMORY = 200
 # spends more on a useless one.
 OPTIMISM = 0.7
 FADE = 1 - 1 / MEMORY
+# An adapter's evidence outlasts the pauses between its requests, and is dropped below this weight.
+ADAPTER_FADE, LEAST_WEIGHT = 1 - 1 / (10 * MEMORY), 0.1
 
 
 class _ByPosition:
@@ -50,6 +52,9 @@ class AcceptanceRates:
         self.verified = _ByPosition(num_drafts, 1.0)
         # For each request: how many of its first drafts were judged, and how many accepted.
         self.own: dict[str, tuple[float, float]] = {}
+        # Each request's LoRA adapter, and the same counts for each adapter. "" is the base model.
+        self.adapters: dict[str, str] = {}
+        self.by_adapter: dict[str, tuple[float, float]] = {}
         # How many steps of a request's own count for as much as the rate of all.
         self.pooled_weight = np.inf
 
@@ -75,9 +80,18 @@ class AcceptanceRates:
     def _rates(self, ids: Sequence[str]) -> np.ndarray:
         judged, accepted = np.array([self.own.get(name, (0, 0)) for name in ids]).T
         pooled = self.accepted.rates
-        offsets = (accepted - judged * pooled[0]) / (judged + self.pooled_weight)
+        offsets = self._offsets_of_adapters(ids)
+        offsets += (accepted - judged * (pooled[0] + offsets)) / (judged + self.pooled_weight)
         # At a later position, being predictable helps only a draft that is not trimmed there.
         return (pooled + np.outer(offsets, [1, *self.verified.rates[1:]])).clip(0, 1)
+
+    def _offsets_of_adapters(self, ids: Sequence[str]) -> np.ndarray:
+        """The drafter has no adapter, so it suits some better than others."""
+        if not (self.adapters or self.by_adapter.keys() - {""}):
+            return np.zeros(len(ids))
+        names = (self.adapters.get(it, "") for it in ids)
+        judged, accepted = np.array([self.by_adapter.get(it, (0, 0)) for it in names]).T
+        return (accepted - judged * self.accepted.rates[0]) / (judged + GUESS_WEIGHT)
 
     def observe(self, verdicts: Mapping[str, Verdict]) -> None:
         positions = np.arange(len(self.accepted.rates))
@@ -96,7 +110,14 @@ class AcceptanceRates:
         self.accepted.observe(judged.sum(0), surplus.sum(0))
 
         self.own = {name: (FADE * n, FADE * hits) for name, (n, hits) in self.own.items()}
+        self.by_adapter = {
+            name: (ADAPTER_FADE * n, ADAPTER_FADE * hits)
+            for name, (n, hits) in self.by_adapter.items()
+            if n > LEAST_WEIGHT
+        }
         for name, verdict in verdicts.items():
+            n, hits = self.by_adapter.get(adapter := self.adapters.get(name, ""), (0, 0))
+            self.by_adapter[adapter] = FADE * n + 1, FADE * hits + (verdict.num_accepted > 0)
             n, hits = self.own.get(name, (0, 0))
             self.own[name] = n + 1, hits + (verdict.num_accepted > 0)
         if verdicts:
@@ -104,6 +125,7 @@ class AcceptanceRates:
 
     def forget(self, request_id: str) -> None:
         self.own.pop(request_id, None)
+        self.adapters.pop(request_id, None)
 
 
 def _prior_weight(judged: np.ndarray, accepted: np.ndarray) -> float:

@@ -47,6 +47,8 @@ class Request(NamedTuple):
     is_new: bool = False
     # The chance that its next step will want the drafter's drafts, for lack of a source's.
     need: float = 1.0
+    # The name of its LoRA adapter, if any.
+    adapter: str = ""
 
     @property
     def is_prompt(self) -> bool:

@@ -25,6 +25,16 @@ def _collective(name):
     return run
 
 
+def _between_two(name):
+    """It returns at once, or a stage would wait for the next to finish an earlier batch."""
+
+    def run(self, tensors, peer, tag):
+        assert all(not tensor.is_cpu and tensor.is_contiguous() for tensor in tensors)
+        return getattr(self.gloo, name)(device.on_cpu(tensors), peer, tag)
+
+    return run
+
+
 class Hccl(dist.ProcessGroup):
     class Options:
         def __init__(self):
@@ -45,6 +55,7 @@ class Hccl(dist.ProcessGroup):
 
     allreduce = _collective("allreduce")
     broadcast = _collective("broadcast")
+    send, recv = _between_two("send"), _between_two("recv")
     all_gather_single = _allgather_base = _collective("_allgather_base")
     reduce_scatter_single = _reduce_scatter_base = _collective("_reduce_scatter_base")
 

@@ -23,7 +23,6 @@ from tests.e2e.engines import (
     volley,
 )
 from tests.kernels import builds
-from vllm_volley.backends.base.limits import Limits
 from vllm_volley.spec_decode.scheduling.planning.choice import Choice, Chooser
 from vllm_volley.spec_decode.scheduling.planning.draft_kv import DraftKV
 from vllm_volley.spec_decode.scheduling.planning.planner import Planner
@@ -160,9 +159,7 @@ def test_every_length_replays_graphs_under_async_scheduling(
 
 
 @pytest.mark.parametrize("kind", ["sequential", "p-eagle"])
-def test_blocks_from_a_kv_connector_hold_draft_kv(kind, steer, target, tmp_path, monkeypatch):
-    """Only CUDA takes connectors, so this lifts the CPU's refusal."""
-    monkeypatch.setattr(Limits, "of_engine", lambda *_: iter(()))
+def test_blocks_from_a_kv_connector_hold_draft_kv(kind, steer, target, tmp_path):
     drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts([40, 60])
     settings = {"kv_transfer_config": block_store.CONFIG, "enable_prefix_caching": False}
     with tiny_engine(target, speculative_config=adaptive(drafter.path), **settings) as llm:
@@ -181,7 +178,6 @@ def test_a_request_that_arrives_on_a_decode_instance_is_padded_to_the_batchs_k(
     kind, steer, target, plain, tmp_path, monkeypatch
 ):
     """Its prompt comes from the connector, all but the last token."""
-    monkeypatch.setattr(Limits, "of_engine", lambda *_: iter(()))
     graphs.schedule_as_on_a_gpu(monkeypatch)
     drafter, prompts = KINDS[kind](tmp_path, target), tiny_prompts([33, 33])
     answers = tokens_of(generate(plain, prompts, greedy(12)))
