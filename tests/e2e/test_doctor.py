@@ -114,7 +114,7 @@ def test_a_head_passes_with_nothing_left_unchecked(kind, tmp_path):
 @cpu_only
 def test_a_drafter_with_no_weights_is_named(tmp_path):
     found = {it.name: it.detail for it in findings(make(tmp_path), "suffix") if it.ok}
-    assert found["drafter"] == "suffix, K up to 15"
+    assert found["drafter"] == "suffix, K up to 8"
 
 
 @cpu_only

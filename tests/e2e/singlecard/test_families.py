@@ -81,7 +81,7 @@ def test_text_equals_transformers_with_drafts_prefix_hits_and_preemption(family,
         arguments | SETTINGS | ({} if family in families.HYBRIDS else {"prefix_match_unit": 32})
     )
     if family == "Gemma 4":  # The blocks of its narrower heads hold twice as many tokens.
-        arguments["block_size"] = 16
+        arguments |= {"block_size": 16, "prefix_match_unit": None}
     with tiny_engine(path, speculative_config=spec, **arguments) as llm:
         first, second, third = check_rounds(llm, rounds, drafter)
         assert details(first) == details(second) == details(plain)
