@@ -40,7 +40,7 @@ class CpuWorker(BaseWorker, SavingWorker):
             neighbours.watch()
         pack_model(self.get_model(), self.model_config)
         lay_out_adapters(self.get_model())
-        if self.model_config.supports_multimodal_inputs:
+        if self.model_runner.encoder_cache is not None:  # Only a first stage has the encoder.
             encode_one_at_a_time(self.model_runner.model_state.encoder_runner)
         if (drafter := self.get_draft_model()) is not None:
             found = spec.find(self.speculative_config)
