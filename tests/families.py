@@ -53,6 +53,11 @@ GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_att
 GEMMA4 |= {"sliding_window": 20, "head_dim": 32, "global_head_dim": 64, "num_kv_shared_layers": 2}
 GEMMA4 |= {"vocab_size_per_layer_input": TINY["vocab_size"], "hidden_size_per_layer_input": 16}
 GEMMA4 |= {"final_logit_softcapping": 30.0, "tie_word_embeddings": True}
+# The larger sizes have none of the last two, and their full layers' keys serve as values too.
+GEMMA4_EXPERTS = GEMMA4 | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 32}
 # The text model's type and config, and for a multimodal one, the type of the whole and its eyes.
 FAMILIES = {
     "Qwen3.5": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}, "qwen3_5", QWEN_EYES),
@@ -62,10 +67,11 @@ FAMILIES = {
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "Gemma 3": ("gemma3_text", GEMMA3 | {"tie_word_embeddings": True}, "gemma3", EYES),
     "Gemma 4": ("gemma4_text", GEMMA4, "gemma4", EYES | {"num_key_value_heads": 2, "head_dim": 8}),
+    "Gemma 4 with experts": ("gemma4_text", GEMMA4_EXPERTS),
     "Mistral 3": ("mistral", {"sliding_window": None}, "mistral3", EYES),
 }
 HYBRIDS = list(FAMILIES)[:4]
-ON_ASCEND = [it for it in FAMILIES if it != "Gemma 4"]
+ON_ASCEND = [it for it in FAMILIES if not it.startswith("Gemma 4")]
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 1e4,

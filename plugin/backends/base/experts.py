@@ -15,13 +15,12 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 from .limits import Limits
 
-ACTIVATIONS = MoEActivation.SILU, MoEActivation.SWIGLUOAI
-
 
 class Experts(UnquantizedFusedMoEMethod):
     """A backend supplies `mix`. Dispatch, shared experts and the reduction stay vLLM's."""
 
     is_monolithic = False  # The router runs first.
+    activations: tuple[MoEActivation, ...] = MoEActivation.SILU, MoEActivation.SWIGLUOAI
 
     @functools.cached_property
     def stacks(self) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
@@ -48,8 +47,9 @@ def prepare(model: nn.Module, limits: Limits) -> None:
         if not isinstance(runner, MoERunner):
             continue
         layer, kind = runner.routed_experts, type(runner.router).__name__
-        if layer.activation not in ACTIVATIONS or layer.swiglu_limit or layer.swiglu_alpha:
-            limits.refuse("experts with an activation other than plain SiLU or gpt-oss's")
+        activations = getattr(layer.quant_method, "activations", Experts.activations)
+        if layer.activation not in activations or layer.swiglu_limit or layer.swiglu_alpha:
+            limits.refuse(f"experts with the activation {layer.activation.value}, or limits on it")
         if layer.apply_router_weight_on_input:
             limits.refuse("experts with weighted inputs")
         if not isinstance(runner.router, (CPURouter, CustomRoutingRouter)):

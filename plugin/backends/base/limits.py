@@ -216,7 +216,6 @@ class Limits:
         yield is_sparse, "sparse attention", ANOTHER_MODEL + self.for_clusters
         for in_use, what in (
             (text.model_type == "llama4_text", "experts with weighted inputs"),
-            (getattr(text, "enable_moe_block", None), "Gemma 4's experts"),
             (
                 not getattr(text, "kv_lora_rank", None)
                 and key_size

@@ -1,6 +1,7 @@
 """Experts on the packed matrix product. A step reads only the experts that its tokens chose."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,15 @@ from .parameters import PackedParameter
 from .products import Stack
 
 
+def _gelu_and_mul(gate_up: Tensor) -> Tensor:
+    """GELU's tanh form, by way of `patch.sigmoid`, which rounds every element alike."""
+    gate, up = gate_up.chunk(2, 1)
+    return gate * torch.sigmoid((8 / math.pi) ** 0.5 * (gate + 0.044715 * gate * gate * gate)) * up
+
+
 class CpuExperts(Experts):
+    activations = *Experts.activations, MoEActivation.GELU_TANH
+
     def process_weights_after_loading(self, layer: Any) -> None:
         for name in ("w13_weight", "w2_weight"):
             if name not in self.stacks:
@@ -35,6 +44,8 @@ class CpuExperts(Experts):
         activated = x.new_empty(len(held), gate_up.shape[1] // 2)
         if layer.activation == MoEActivation.SILU:
             ops.silu_and_mul(activated, gate_up)
+        elif layer.activation == MoEActivation.GELU_TANH:
+            activated.copy_(_gelu_and_mul(gate_up.float()))
         else:
             activated.copy_(ops.pointwise.clipped_swiglu(gate_up.float()))
         results = x.new_zeros(len(order), x.shape[1])

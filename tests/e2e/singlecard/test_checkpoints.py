@@ -251,21 +251,6 @@ def test_what_the_backend_cannot_run_is_refused_from_the_config(changes, cause, 
     assert problem in str(error.value)
 
 
-def test_gemma_4_with_experts_is_refused_for_those_and_not_for_a_flag(tmp_path):
-    text = {
-        "model_type": "gemma4_text",
-        "head_dim": 32,
-        "global_head_dim": 64,
-        "num_hidden_layers": 6,
-        "enable_moe_block": True,
-        "num_experts": 4,
-    }
-    config = {"architectures": ["Gemma4ForCausalLM"], **text}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="Gemma 4's experts"):
-        EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
-
-
 def test_a_layer_that_picks_its_own_attention_is_refused(tmp_path, monkeypatch):
     from vllm.model_executor.models import llama
     from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
