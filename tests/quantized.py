@@ -139,13 +139,20 @@ def fp8(layers):
 
 def model_opt(layers, algorithm):
     """Its tensors are those of compressed-tensors, under other names, and its scale multiplies."""
-    tensors, _ = compressed_tensors(layers, {"NVFP4": "NVFP4A16", "FP8": "FP8"}[algorithm])
+    preset = {"NVFP4": "NVFP4A16", "FP8": "FP8"}.get(algorithm, "FP8_DYNAMIC")
+    tensors, _ = compressed_tensors(layers, preset)
     for name in layers if algorithm == "NVFP4" else ():
         tensors[f"{name}.weight"] = tensors.pop(f"{name}.weight_packed")
         tensors[f"{name}.weight_scale_2"] = 1 / tensors.pop(f"{name}.weight_global_scale")[0]
         tensors[f"{name}.input_scale"] = torch.tensor(0.01)
     settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": []}
     return tensors, {"producer": {"name": "modelopt"}, "quantization": settings}
+
+
+def auto_round_as_awq(layers):
+    tensors, config = awq(layers)
+    changes = {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}
+    return tensors, config | changes
 
 
 def auto_round(layers):
@@ -180,7 +187,9 @@ WRITERS = {
     "NVFP4": preset("NVFP4A16"),
     "NVFP4, ModelOpt's": partial(model_opt, algorithm="NVFP4"),
     "FP8, ModelOpt's": partial(model_opt, algorithm="FP8"),
+    "FP8 by channel, ModelOpt's": partial(model_opt, algorithm="FP8_PER_CHANNEL_PER_TOKEN"),
     "AutoRound": auto_round,
+    "AutoRound, as AWQ": auto_round_as_awq,
 }
 
 
