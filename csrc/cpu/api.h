@@ -49,12 +49,6 @@ struct LowRank {
   int64_t outputs;
 };
 
-struct Projection {
-  Linear linear;
-  const LowRank* parts;
-  int64_t num_parts;
-};
-
 // One layer's KV cache. A page holds one head of one block: its keys as [head_size, block_size],
 // then its values as [block_size, head_size].
 struct Cache {
@@ -103,17 +97,28 @@ struct DeltaLayer {
   double epsilon;
 };
 
-struct DecoderLayer {
-  const void* attention_norm;
-  Projection qkv;
-  Rows cos_sin;
-  Cache cache;
-  Scoring scoring;
-  Projection attention_out;
-  const void* mlp_norm;
-  Projection gate_up;
-  Projection down;
-  double epsilon;
+enum Operation : int64_t { kCopy, kNegate, kAdd, kSubtract, kMultiply };
+
+// A tensor of four axes, the last of which is contiguous.
+struct Operand {
+  void* data;
+  DType dtype;
+  int64_t strides[3];  // in elements
+};
+
+// Only a copy may change the dtype. With one input, `b` is `a`.
+struct Elementwise {
+  Operation operation;
+  int64_t shape[4];
+  Operand out, a, b;
+};
+
+constexpr int kMostArguments = 8;
+
+// A recorded call of a kernel. Each argument is its bits, or a structure's address.
+struct Call {
+  int64_t kernel;
+  int64_t arguments[kMostArguments];
 };
 
 VOLLEY_API int64_t volley_instruction_level();
@@ -158,9 +163,6 @@ VOLLEY_API const char* volley_gated_delta_rule(const Rows& out, const Rows& qkv,
                                                const StateBatch& batch);
 VOLLEY_API const char* volley_batch_memcpy(const int64_t* sources, const int64_t* destinations,
                                            const int64_t* sizes, int64_t count);
-// `batches` and `slot_mappings` have an entry for each layer. `adapter_slots` may be null.
-VOLLEY_API const char* volley_decoder(const Rows& hidden, const Rows& residual,
-                                      const int64_t* positions, const DecoderLayer* layers,
-                                      const Batch* const* batches,
-                                      const int64_t* const* slot_mappings, int64_t num_layers,
-                                      const int64_t* adapter_slots);
+VOLLEY_API void volley_elementwise(const Elementwise& work);
+// It stops at the first error.
+VOLLEY_API const char* volley_replay(const Call* calls, int64_t count);

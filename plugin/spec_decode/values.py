@@ -146,3 +146,5 @@ class Drafts(NamedTuple):
     reach: int = 0
     # And in a pipeline, how long the step would have taken with no other in flight.
     seconds: float = 0.0
+    # And whether the step also did work that is done only once, so that its time says nothing.
+    warms_up: bool = False

@@ -12,7 +12,7 @@ from tests.kernels import builds
 from vllm_volley.ops.cpu import library
 
 COMPILER = "aarch64-linux-gnu-g++"
-KERNEL_TESTS = ["ops", "same_bits", "decoder", "memcpy", "cpu_library"]
+KERNEL_TESTS = ["ops", "same_bits", "recording", "memcpy", "cpu_library"]
 # These are about torch.compile, this machine or x86, or need more memory than the two sides share.
 LEFT_OUT = ["compile", "best_instruction", "missing_kernels", "gibibytes", "avx", "amx"]
 

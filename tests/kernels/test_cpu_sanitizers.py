@@ -9,7 +9,7 @@ import pytest
 from tests.kernels import builds
 from vllm_volley.ops.cpu import library
 
-KERNEL_TESTS = ["ops", "decoder", "memcpy", "cpu_library"]
+KERNEL_TESTS = ["ops", "recording", "memcpy", "cpu_library"]
 # Points the loader at the checked build, then runs the Python in the next argument.
 WITH_BUILD = """
 import sys

@@ -7,4 +7,6 @@ def register() -> None:
     from ...ops.cpu import library
 
     library.active()  # A missing kernel stops start-up here, before any model is fetched.
-    ModelRegistry.register_model("LlamaForCausalLM", f"{__name__}.llama:LlamaForCausalLM")
+    # vLLM would run transformers' Llama. Its own has fewer ops between kernels.
+    own = "vllm.model_executor.models.llama:LlamaForCausalLM"
+    ModelRegistry.register_model("LlamaForCausalLM", own)

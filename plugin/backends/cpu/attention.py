@@ -1,5 +1,6 @@
 """The attention backend: one kernel for prefill, decode and verification."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,9 +16,21 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ...ops.cpu import kernels
 from ...ops.cpu.arguments import BLOCK_MULTIPLE
-from ...ops.cpu.decoder import PagedBatch
 from ..base.attention import PagedAttention, Pictures, fresh_blocks
 from .limits import limits
+
+
+@dataclass(frozen=True, eq=False)
+class PagedBatch:
+    """Where the tokens of a pass read and write the cache; see `write_kv` and `paged_attention`."""
+
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+    causal: bool = True
+    # The rows of pictures whose tokens see each other, and the batch in which they do.
+    pictures: "tuple[Tensor, PagedBatch] | None" = None
 
 
 class CpuAttentionBackend(AttentionBackend):

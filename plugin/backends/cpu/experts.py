@@ -32,8 +32,10 @@ class CpuExperts(Experts):
     def mix(self, layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         chosen, order = experts.flatten().sort()
         starts = torch.searchsorted(chosen, torch.arange(layer.local_num_experts + 1))
-        # Another rank's experts are -1, so their tokens sort first and are left out.
-        held, starts = order[starts[0] :], starts - starts[0]
+        held = order
+        if layer.expert_map is not None:
+            # Another rank's experts are -1, so their tokens sort first and are left out.
+            held, starts = order[starts[0] :], starts - starts[0]
 
         def product(rows: Tensor, name: str) -> Tensor:
             out = self.stacks[f"{name}_weight"](rows, starts)

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops.cpu.decoder import PagedBatch
 from ..base.latent import AllDecodes, LatentAttention
-from .attention import BatchBuilder, CpuAttentionBackend
+from .attention import BatchBuilder, CpuAttentionBackend, PagedBatch
 
 
 class LatentBatch(PagedBatch, AllDecodes):

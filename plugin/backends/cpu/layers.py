@@ -10,6 +10,10 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.llama3_rope import Llama3RotaryEmbedding
+from vllm.model_executor.models.transformers.fusers.rms_norm import (
+    TPAwareGemmaRMSNorm,
+    TPAwareRMSNorm,
+)
 
 from ...ops.cpu import kernels
 from .experts import CpuExperts
@@ -41,6 +45,14 @@ class CpuRMSNorm(RMSNorm):
 class CpuGemmaRMSNorm(GemmaRMSNorm):
     def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
         return _norm(self, x, residual, plus_one=True)
+
+
+class CpuTPAwareRMSNorm(TPAwareRMSNorm, CpuRMSNorm):
+    """For a model that vLLM takes from transformers."""
+
+
+class CpuTPAwareGemmaRMSNorm(TPAwareGemmaRMSNorm, CpuGemmaRMSNorm):
+    pass
 
 
 class CpuSiluAndMul(SiluAndMul):
@@ -77,6 +89,8 @@ def install() -> None:
     for layer in (
         CpuRMSNorm,
         CpuGemmaRMSNorm,
+        CpuTPAwareRMSNorm,
+        CpuTPAwareGemmaRMSNorm,
         CpuSiluAndMul,
         CpuRotaryEmbedding,
         CpuLlama3RotaryEmbedding,

@@ -60,7 +60,7 @@ class PackedParameter:
         self.key = key
 
     def repack(self) -> None:
-        """In place, since the fused decoder holds the packed matrices' addresses."""
+        """In place, so that the matrices stay together in their huge pages."""
         for matrix, packed in zip(self.split(self.plain.data), self.matrices, strict=True):
             pack(matrix, packed.weights)
         if not self.keep:

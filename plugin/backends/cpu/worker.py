@@ -19,6 +19,7 @@ from . import layers, memory, neighbours, sharing
 from .limits import limits
 from .linear import lay_out_adapters, pack_model, quantize_tied_heads_again
 from .parameters import forget_derived, packed_parameters, unpacked
+from .replay import Replaying
 from .vision import encode_one_at_a_time
 
 
@@ -46,8 +47,17 @@ class CpuWorker(BaseWorker, SavingWorker):
             found = spec.find(self.speculative_config)
             scheme = TO_INT8 if found and found.options.draft_weights == "int8" else None
             pack_model(drafter, self.speculative_config.draft_model_config, scheme)
+        self.replaying = self._replay_passes()
         kernels = f"{cpu.library.chosen()} kernels on {torch.get_num_threads()} threads"
         announce(self.vllm_config, "CPU", kernels)
+
+    def _replay_passes(self) -> list[Replaying]:
+        if self.model_config.enforce_eager or self.model_config.runner_type == "pooling":
+            return []
+        drafter = self.get_draft_model()
+        if drafter is None or self.speculative_config.enforce_eager:
+            return [Replaying(self.get_model(), self.model_runner)]
+        return [Replaying(it, self.model_runner) for it in (self.get_model(), drafter)]
 
     def determine_available_memory(self) -> int:
         available = memory.measure().share(sharing.workers(self.vllm_config))
@@ -89,6 +99,8 @@ class CpuWorker(BaseWorker, SavingWorker):
             finally:
                 quantize_tied_heads_again(self.get_model())
                 forget_derived(self.get_model())
+                for model in self.replaying:  # A head shares layers with its target.
+                    model.forget()
 
     def compute_weight_checksums(self) -> dict[str, str]:
         self.refuse_if_quantized("checksums of")

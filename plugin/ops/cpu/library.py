@@ -1,9 +1,13 @@
 """Loads the build of the C++ kernels that suits this CPU, and mirrors `csrc/cpu/api.h`."""
 
+import contextlib
 import ctypes
 import functools
-from ctypes import POINTER, Structure, c_char_p, c_double, c_int64, c_void_p
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from ctypes import POINTER, Array, Structure, c_char_p, c_double, c_int64, c_void_p
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -35,10 +39,6 @@ class LowRank(Structure):
     _fields_ = _fields(c_void_p, "down up") + _fields(
         c_int64, "num_slots rank first_output outputs"
     )
-
-
-class Projection(Structure):
-    _fields_ = ("linear", Linear), ("parts", POINTER(LowRank)), ("num_parts", c_int64)
 
 
 class Cache(Structure):
@@ -75,19 +75,16 @@ class DeltaLayer(Structure):
     )
 
 
-class DecoderLayer(Structure):
-    _fields_ = (
-        ("attention_norm", c_void_p),
-        ("qkv", Projection),
-        ("cos_sin", Rows),
-        ("cache", Cache),
-        ("scoring", Scoring),
-        ("attention_out", Projection),
-        ("mlp_norm", c_void_p),
-        ("gate_up", Projection),
-        ("down", Projection),
-        ("epsilon", c_double),
-    )
+class Operand(Structure):
+    _fields_ = ("data", c_void_p), ("dtype", c_int64), ("strides", c_int64 * 3)
+
+
+class Elementwise(Structure):
+    _fields_ = ("operation", c_int64), ("shape", c_int64 * 4), *_fields(Operand, "out a b")
+
+
+class Call(Structure):
+    _fields_ = ("kernel", c_int64), ("arguments", c_int64 * 8)
 
 
 _ROWS, _CACHE, _STATES = POINTER(Rows), POINTER(Cache), POINTER(StateBatch)
@@ -111,8 +108,17 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "causal_conv": (c_char_p, [_ROWS, _ROWS, _ROWS, c_void_p, c_int64, _ROWS, _STATES]),
     "gated_delta_rule": (c_char_p, [*[_ROWS] * 5, POINTER(DeltaLayer), _ROWS, _STATES]),
     "batch_memcpy": (c_char_p, [c_void_p, c_void_p, c_void_p, c_int64]),
-    "decoder": (c_char_p, [_ROWS, _ROWS, *[c_void_p] * 4, c_int64, c_void_p]),
+    "elementwise": (None, [POINTER(Elementwise)]),
+    "replay": (c_char_p, [POINTER(Call), c_int64]),
 }
+# In the order of `kKernels` in csrc/cpu/replay.cpp.
+REPLAYED = (
+    *("linear", "grouped_linear", "add_low_rank", "rms_norm", "silu_and_mul", "rotary", "write_kv"),
+    *("paged_attention", "causal_conv", "gated_delta_rule", "elementwise"),
+)
+
+Listener = Callable[[str, Sequence[Any]], None]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 @functools.cache
@@ -165,3 +171,26 @@ def call(name: str, *args: object) -> None:
     library.volley_set_threads(torch.get_num_threads())
     if error := getattr(library, f"volley_{name}")(*args):
         raise IndexError(f"{name}: {error.decode()}.")
+    if listener := _listener.get():
+        listener(name, args)
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Within it, `listener` is told of each call."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def encode(name: str, args: Sequence[Any]) -> Call:
+    """For "replay". The caller keeps the structures in `args` alive."""
+
+    def word(kind: type, value: Any) -> int:
+        if isinstance(value, (Structure, Array)):
+            return ctypes.addressof(value)
+        return c_int64.from_buffer(c_double(value)).value if kind is c_double else value or 0
+
+    return Call(REPLAYED.index(name), tuple(map(word, _SIGNATURES[name][1], args)))

@@ -26,6 +26,8 @@ class ModelRunner(GPUModelRunner):
     decode_query_len: int
     plan = DraftPlan()
     stage_seconds = 0.0
+    # Whether the step has part of a prompt, and whether it has done work that is done only once.
+    has_prefill, warms_up = True, False
 
     @property
     def proposer(self) -> Proposer | None:
@@ -64,6 +66,7 @@ class ModelRunner(GPUModelRunner):
         self, scheduler_output: Any, intermediate_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         self.plan, _ = transport.plan_of(scheduler_output)
+        self.warms_up = False
         if self.proposer:
             self.proposer.begin(self.plan)
         if intermediate_tensors is not None and traits.of_platform().is_synchronous:
@@ -85,6 +88,7 @@ class ModelRunner(GPUModelRunner):
             batch = super().prepare_inputs(*args, **kwargs)
         finally:
             states.draft_tokens, self.decode_query_len = own, self.decode_query_len - more
+        self.has_prefill = batch.has_prefill
         if self.plan.expected and batch.has_structured_output_reqs:
             # An async scheduler will ask for the drafts, to make a mask for each.
             self.draft_tokens_handler.set_draft_tokens(batch, drafts[batch.idx_mapping])
@@ -97,7 +101,7 @@ class ModelRunner(GPUModelRunner):
             if self.use_pp:  # The stages have about as many layers each.
                 seconds = self.parallel_config.pipeline_parallel_size * self.stage_seconds
                 drafts = drafts._replace(seconds=seconds + time.perf_counter() - started)
-            transport.attach_drafts(output, drafts._replace(reach=self.reach))
+            transport.attach_drafts(output, drafts._replace(reach=self.reach, warms_up=self.warms_up))
         return output
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:

@@ -5,16 +5,16 @@ makes its estimate surer, so a wrong one gets corrected, and nothing else is nee
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...values import DraftWork, MarginalCosts, TargetWork
+from ...values import MarginalCosts
 from .costs import CostModel
 from .forecast import PLAIN, Forecast, fastest
 from .rates import AcceptanceRates
-from .values import Batch, Request, Setup, Verdict
+from .values import Batch, Request, Setup
 
 # Every gain is measured against plain decoding, so that is timed until its forecast has this
 # standard error. Less makes gains surer, and takes more steps without drafts.
@@ -41,12 +41,6 @@ class Chooser:
         self.answer_length = FIRST_ANSWER_LENGTH
         # The K that looks best, exploration aside, and its speed over that of K = 0.
         self.best_k, self.gain = 0, 1.0
-
-    def observe(
-        self, target: TargetWork, draft: DraftWork, seconds: float, verdicts: Mapping[str, Verdict]
-    ) -> None:
-        self.costs.observe(target, draft, seconds)
-        self.rates.observe(verdicts)
 
     def observe_answer(self, num_tokens: int) -> None:
         self.answer_length += (num_tokens - self.answer_length) / ANSWER_MEMORY

@@ -104,7 +104,9 @@ class Planner:
             timed = previous if follows else StepRecord()
         draft = timed.plan.work[1] if timed.plan.work else DraftWork()
         draft = draft._replace(cost=timed.drafts.cost)
-        self.chooser.observe(record.plan.work[0], draft, record.seconds, verdicts)
+        if not record.drafts.warms_up:
+            self.chooser.costs.observe(record.plan.work[0], draft, record.seconds)
+        self.chooser.rates.observe(verdicts)
 
     def _verdicts(self, previous: StepRecord, record: StepRecord) -> dict[str, Verdict]:
         planned, verdicts = previous.plan.lengths, {}
