@@ -137,6 +137,9 @@ VOLLEY_API void volley_pack(void* weights, const Rows& matrix, int64_t streams);
 VOLLEY_API void volley_quantize(uint8_t* codes, float* scales, float* zeros, const Rows& matrix,
                                 int64_t bits, int64_t group_size);
 VOLLEY_API void volley_linear(const Rows& out, const Rows& x, const Linear& layer);
+// `out` has an estimate of the product, in float32. In each row, the `num_panels` panels of outputs
+// with the largest estimates get the product itself.
+VOLLEY_API void volley_refine(const Rows& out, const Rows& x, const Linear& layer, int64_t num_panels);
 // The other groups' matrices follow `first`, end to end. `starts` is [num_groups + 1].
 VOLLEY_API const char* volley_grouped_linear(const Rows& out, const Rows& x, const Linear& first,
                                              const int64_t* starts, int64_t num_groups);

@@ -3,6 +3,9 @@
 // This shares the work among threads. plain.cpp, quantized.cpp and amx.cpp do the arithmetic.
 #include <omp.h>
 
+#include <cmath>
+#include <vector>
+
 #include "packed.h"
 
 namespace volley {
@@ -32,6 +35,33 @@ void write_panel(const Rows& out, int64_t first, int height, int64_t panel, cons
     }
 }
 
+// `inputs` is those rows of x, prepared.
+void fill_panel(const Rows& out, const Rows& x, const Linear& layer, const Product& product,
+                const void* inputs, int64_t first, int height, int64_t panel) {
+  alignas(kCacheLine) float sums[kMostRows * kPanel];
+  std::fill_n(sums, height * kPanel, 0.f);
+  product.multiply(sums, inputs, height, x.width, layer, panel);
+  with_float_type(x.dtype, [&](auto type) {
+    const auto* bias = static_cast<const decltype(type)*>(layer.bias);
+    if (out.dtype == kFloat32) return write_panel<float>(out, first, height, panel, sums, bias);
+    write_panel<decltype(type)>(out, first, height, panel, sums, bias);
+  });
+}
+
+// Each panel's largest value, and its number. A NaN counts for nothing.
+std::vector<std::pair<float, int64_t>> tops_of_panels(const float* values, int64_t width) {
+  std::vector<std::pair<float, int64_t>> tops(ceil_div(width, kPanel));
+  for (size_t panel = 0; panel < tops.size(); ++panel) {
+    const int64_t end = least((panel + 1) * kPanel, width);
+    Vec top = splat(-INFINITY);
+    int64_t at = panel * kPanel;
+    for (; at + kLanes <= end; at += kLanes) top = larger(load(values + at), top);
+    for (; at < end; ++at) top = larger(splat(values[at]), top);
+    tops[panel] = {max_lane(top), panel};
+  }
+  return tops;
+}
+
 // The matrix that lies `index` places after `first`, in a stack of them.
 Linear in_stack(const Linear& first, int64_t index, int64_t weight_bytes) {
   Linear layer = first;
@@ -58,7 +88,6 @@ void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
   {
     thread_local Scratch scratch;
     void* inputs = scratch.get<char>(product.block_rows * product.row_bytes);
-    alignas(kCacheLine) float sums[kMostRows * kPanel];
     int64_t prepared = -1;
 #pragma omp for schedule(dynamic) nowait
     for (int64_t item = 0; item < blocks * spans; ++item) {
@@ -69,16 +98,24 @@ void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
       if (begin == end) continue;
       if (prepared != block) product.prepare(inputs, x, first, height, layer);
       prepared = block;
-      for (int64_t panel = begin; panel < end; ++panel) {
-        std::fill_n(sums, height * kPanel, 0.f);
-        product.multiply(sums, inputs, height, x.width, layer, panel);
-        with_float_type(x.dtype, [&](auto type) {
-          const auto* bias = static_cast<const decltype(type)*>(layer.bias);
-          if (out.dtype == kFloat32) return write_panel<float>(out, first, height, panel, sums, bias);
-          write_panel<decltype(type)>(out, first, height, panel, sums, bias);
-        });
-      }
+      for (int64_t panel = begin; panel < end; ++panel)
+        fill_panel(out, x, layer, product, inputs, first, height, panel);
     }
+  }
+}
+
+void volley_refine(const Rows& out, const Rows& x, const Linear& layer, int64_t num_panels) {
+  using namespace volley;
+  const Product product = product_for({x.data, x.dtype, 1, x.width, x.stride}, layer);
+#pragma omp parallel for if (x.count > 1)
+  for (int64_t r = 0; r < x.count; ++r) {
+    auto tops = tops_of_panels(row<float>(out, r), out.width);
+    const auto last = tops.begin() + least(num_panels, tops.size());
+    std::partial_sort(tops.begin(), last, tops.end(), std::greater<>());
+    thread_local Scratch scratch;
+    void* inputs = scratch.get<char>(product.block_rows * product.row_bytes);
+    product.prepare(inputs, x, r, 1, layer);
+    for (auto it = tops.begin(); it < last; ++it) fill_panel(out, x, layer, product, inputs, r, 1, it->second);
   }
 }
 

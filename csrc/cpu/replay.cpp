@@ -31,10 +31,9 @@ const char* call(const int64_t* words) {
 
 // In the order of REPLAYED in plugin/ops/cpu/library.py.
 constexpr const char* (*kKernels[])(const int64_t*) = {
-    call<volley_linear>,      call<volley_grouped_linear>,   call<volley_add_low_rank>,
-    call<volley_rms_norm>,    call<volley_silu_and_mul>,     call<volley_rotary>,
-    call<volley_write_kv>,    call<volley_paged_attention>,  call<volley_causal_conv>,
-    call<volley_gated_delta_rule>, call<volley_elementwise>};
+    call<volley_linear>, call<volley_grouped_linear>, call<volley_add_low_rank>, call<volley_rms_norm>,
+    call<volley_silu_and_mul>, call<volley_rotary>, call<volley_write_kv>, call<volley_paged_attention>,
+    call<volley_causal_conv>, call<volley_gated_delta_rule>, call<volley_elementwise>, call<volley_refine>};
 
 }  // namespace
 

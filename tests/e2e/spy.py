@@ -244,6 +244,10 @@ class DraftSpy:
 
         return [it and bits(it) for it in (self.get_model(), self.get_draft_model())]
 
+    def replays(self):
+        """For the target and any drafter: how many passes are recorded, or why none is."""
+        return [it.obstacle or len(it.recorded) for it in self.replaying]
+
     def head_formats(self):
         return [
             model.lm_head.quant_method.product.packed.weight_format

@@ -303,3 +303,16 @@ def test_a_new_request_starts_from_the_acceptance_of_its_adapter():
     rates.adapters |= {"a": "close", "b": "far", "c": "new"}
     close, far, new, base = rates.chances(["a", "b", "c", "d"], 0)[0][:, 0]
     assert far < 0.1 < 0.5 < new < 0.8 < 0.9 < min(close, base)
+
+
+def test_the_drafter_reads_a_long_prompt_after_its_first_token_and_all_at_once():
+    planner = planner_with(puts_off_prompts=True)
+    planner.chooser.choose = lambda batch, requests, missing: Choice(0 * missing + 3, allowance=5)
+    chunk = plan(planner, prompt("long", 900, num_tokens=600))
+    assert not chunk.skips
+    end = prompt("long", 900, begin=600, num_tokens=300, is_new=False)
+    first = plan(planner, end, prompt("short", 20))
+    assert (first.lengths, first.skipped_prompts) == ({"long": 0, "short": 3}, {"long"})
+    second = plan(planner, decoding("long", 901))
+    assert (second.lengths, second.catch_up) == ({"long": 3}, {"long": 600})
+    assert not planner.chooser.put_off

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from tests.ut import op_cases
 from vllm_volley import ops
+from vllm_volley.backends.cpu.products import Product
 from vllm_volley.ops.cpu import library
 from vllm_volley.ops.cpu.packing import pack, pack_quantized, quantize
 from vllm_volley.ops.linear import unpack
@@ -215,3 +216,16 @@ def test_attention_reference_agrees_with_torch():
 def test_in_the_reference_too_an_overflow_reaches_only_the_rows_that_attend_to_it(window, part):
     torch.manual_seed(0)
     op_cases.check_overflow(ops.paged_attention.reference, torch.float32, 2, window, part)
+
+
+def test_refining_touches_only_the_panels_with_the_largest_estimates(instruction_set):
+    torch.manual_seed(0)
+    width, x = library.active().volley_panel_width(), torch.randn(2, 40)
+    product = Product(op_cases.packed(torch.float32, 5 * width + 3, 40), 5 * width + 3)
+    out = torch.full((2, product.outputs), -50.0)
+    out[0, -1], out[0, 0], out[1, width + 2], out[1, 3 * width] = -7, torch.nan, 1, torch.nan
+    expected, exact = out.clone(), product(x, None)
+    for row, place in enumerate([slice(5 * width, None), slice(width, 2 * width)]):
+        expected[row, place] = exact[row, place]
+    library.call("refine", *product.arguments(out, x, None), 1)
+    torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)

@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import torch
 
 from tests.e2e import oracle
@@ -21,3 +22,13 @@ def test_tokens_match_by_their_ids_and_not_by_their_bytes():
     """The bytes of a 1 also occur across the edge from 256 to 0."""
     match = matching.continuation(torch.tensor([[1, 8, 9, 256, 0, 1]], dtype=torch.int32), 3)
     assert (match.tokens.tolist(), match.length.tolist()) == ([[8, 9, 256]], [[1]])
+
+
+def test_the_host_finds_the_same_match_as_the_device():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        text = rng.integers(rng.integers(1, 9), size=rng.integers(1, 40))
+        (tokens,), ((length,),) = (
+            it.tolist() for it in matching.continuation(torch.tensor(text[None]), 6)
+        )
+        assert matching.continuation_on_host(text, 6) == (tokens if length else [], length)

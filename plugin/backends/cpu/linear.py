@@ -104,7 +104,7 @@ def pack_model(model: nn.Module, config: ModelConfig, rounding: Rounding | None 
                 layer.tied_rounding = wanted
             else:
                 layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
-    _move_together(quantized)
+    move_together(quantized)
 
     shapes = [packed_shape(len(it.weight), it.weight.shape[1], config.dtype) for it in plain]
     places = list(zip(plain, allocate_together(shapes, config.dtype), strict=True))
@@ -133,7 +133,7 @@ def quantize_tied_heads_again(model: nn.Module) -> None:
             layer.quant_method.product = products.linear(matrix, layer.weight.dtype)
 
 
-def _move_together(quantized: list[Product]) -> None:
+def move_together(quantized: list[Product]) -> None:
     """Into huge pages, where each tensor starts a cache line."""
     sizes = [tensor.nbytes for product in quantized for tensor in product.packed.tensors]
     places = iter(allocate_together([(size + -size % 64,) for size in sizes], torch.uint8))

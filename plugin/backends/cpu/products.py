@@ -25,21 +25,21 @@ class Product:
 
     def __call__(self, rows: Tensor, bias: Tensor | None, in_float32: bool = False) -> Tensor:
         """in_float32: whether to give the sums as they are, and not in the dtype of `rows`."""
-        (count, inputs), dtype = rows.shape, rows.dtype
+        out = rows.new_empty(len(rows), self.outputs, dtype=torch.float32 if in_float32 else None)
+        library.call("linear", *self.arguments(out, rows, bias))
+        return out
+
+    def arguments(self, out: Tensor, rows: Tensor, bias: Tensor | None) -> tuple[object, ...]:
+        (count, inputs), dtype, width = rows.shape, rows.dtype, self.outputs
         call = dtype, inputs, None if bias is None else bias.data_ptr()
         if self._checked[0] is not self.packed or self._checked[1] != call:
-            layer = arguments.linear(self.packed, bias, dtype, inputs, self.outputs)
+            layer = arguments.linear(self.packed, bias, dtype, inputs, width)
             self._checked = self.packed, call, layer
-        out = rows.new_empty(count, self.outputs, dtype=torch.float32 if in_float32 else dtype)
-        library.call(
-            "linear",
-            library.Rows(
-                out.data_ptr(), library.DTYPES[out.dtype], count, self.outputs, self.outputs
-            ),
+        return (
+            library.Rows(out.data_ptr(), library.DTYPES[out.dtype], count, width, width),
             arguments.rows("x", rows, dtype, count, inputs),
             self._checked[2],
         )
-        return out
 
 
 class Stack:

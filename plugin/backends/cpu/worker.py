@@ -16,6 +16,7 @@ from ...spec_decode.worker.startup import announce
 from ..base.saving import SavingWorker
 from ..base.worker import BaseWorker
 from . import layers, memory, neighbours, sharing
+from .draft_heads import score_roughly_first
 from .limits import limits
 from .linear import lay_out_adapters, pack_model, quantize_tied_heads_again
 from .parameters import forget_derived, packed_parameters, unpacked
@@ -47,6 +48,8 @@ class CpuWorker(BaseWorker, SavingWorker):
             found = spec.find(self.speculative_config)
             scheme = TO_INT8 if found and found.options.draft_weights == "int8" else None
             pack_model(drafter, self.speculative_config.draft_model_config, scheme)
+            if scheme:
+                score_roughly_first(drafter, self.get_model())
         self.replaying = self._replay_passes()
         kernels = f"{cpu.library.chosen()} kernels on {torch.get_num_threads()} threads"
         announce(self.vllm_config, "CPU", kernels)

@@ -98,6 +98,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "pack": (None, [c_void_p, _ROWS, c_int64]),
     "quantize": (None, [c_void_p, c_void_p, c_void_p, _ROWS, c_int64, c_int64]),
     "linear": (None, [_ROWS, _ROWS, POINTER(Linear)]),
+    "refine": (None, [_ROWS, _ROWS, POINTER(Linear), c_int64]),
     "grouped_linear": (c_char_p, [_ROWS, _ROWS, POINTER(Linear), c_void_p, c_int64]),
     "add_low_rank": (c_char_p, [_ROWS, _ROWS, POINTER(LowRank), c_int64, c_void_p]),
     "rms_norm": (None, [_ROWS, _ROWS, _ROWS, c_void_p, c_double, c_int64]),
@@ -114,7 +115,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 # In the order of `kKernels` in csrc/cpu/replay.cpp.
 REPLAYED = (
     *("linear", "grouped_linear", "add_low_rank", "rms_norm", "silu_and_mul", "rotary", "write_kv"),
-    *("paged_attention", "causal_conv", "gated_delta_rule", "elementwise"),
+    *("paged_attention", "causal_conv", "gated_delta_rule", "elementwise", "refine"),
 )
 
 Listener = Callable[[str, Sequence[Any]], None]

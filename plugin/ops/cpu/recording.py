@@ -65,6 +65,8 @@ class Recording(TorchDispatchMode):
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _is_view(op):
+            return op(*args, **kwargs)
         self.obstacle = self.obstacle or _obstacle(op, args)
         if self.obstacle:
             return op(*args, **kwargs)
@@ -75,8 +77,6 @@ class Recording(TorchDispatchMode):
         if op == aten.lift_fresh.default:  # A tensor made from Python's values.
             op = aten.clone.default
             self.constants.append(result)
-        elif op.is_view or op == aten._unsafe_view.default:
-            return result
         if op._schema.is_mutable:
             return self._add_writer(op, result, args, kwargs)
         return self._add_maker(op, result, args, kwargs)
@@ -130,6 +130,14 @@ def _write(outs: list[Tensor], op: Callable[[], Any]) -> None:
     made = op()
     for out, tensor in zip(outs, [made] if isinstance(made, Tensor) else made, strict=True):
         out.copy_(tensor)
+
+
+@functools.cache
+def _is_view(op: Any) -> bool:
+    """Whether it never does more than give another name to the same memory."""
+    if op == aten.lift_fresh.default or _key_of_parts(op):
+        return False
+    return op.is_view or op in (aten._unsafe_view.default, aten.detach_.default)
 
 
 @functools.cache

@@ -91,6 +91,8 @@ class Scheduler(Expecting, Base):
             k_values=spec.k_values(config),
             needs=needs,
             catches_up=needs.catches_up and may_fall_behind,
+            # An accelerator copies a step's tokens to the host while it drafts.
+            puts_off_prompts=needs.catches_up and may_fall_behind and self.traits.is_synchronous,
             shares_blocks=self.cache_config.enable_prefix_caching or self.connector is not None,
             context_len=getattr(settings.speculator_config, "draft_context_len", None),
             graph_tokens=max((n * each for n, each in graph_sizes.of_target(config)), default=0),

@@ -5,6 +5,7 @@ The scheduler's sources search all of a text, but never know a step's newest tok
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -55,3 +56,13 @@ def continuation(text: Tensor, count: int, longest: int = LONGEST) -> Match:
     start, length = _best_match(spans[:, :-1], spans[:, -1:])
     following = start + torch.arange(count, device=text.device) % (text.shape[1] - start)
     return Match(text.gather(1, following), length)
+
+
+def continuation_on_host(text: np.ndarray, count: int) -> tuple[list[int], int]:
+    """The same for one text, at a fraction of the cost of torch's calls. With no match, nothing."""
+    ends, length, start = np.flatnonzero(text[:-1] == text[-1]), 0, len(text)
+    while len(ends) and length < LONGEST:
+        length, start = length + 1, ends[-1] + 1
+        ends = ends[ends >= length]
+        ends = ends[text[ends - length] == text[-1 - length]]
+    return (text[start : start + count].tolist() * count)[:count], length

@@ -101,7 +101,9 @@ class ModelRunner(GPUModelRunner):
             if self.use_pp:  # The stages have about as many layers each.
                 seconds = self.parallel_config.pipeline_parallel_size * self.stage_seconds
                 drafts = drafts._replace(seconds=seconds + time.perf_counter() - started)
-            transport.attach_drafts(output, drafts._replace(reach=self.reach, warms_up=self.warms_up))
+            transport.attach_drafts(
+                output, drafts._replace(reach=self.reach, warms_up=self.warms_up)
+            )
         return output
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:

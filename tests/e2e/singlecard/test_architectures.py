@@ -35,3 +35,17 @@ def test_a_request_gets_the_same_bits_alone_and_in_a_batch(running):
     (llm, _), prompts, params = running, tiny_prompts(), greedy(12, logprobs=3, prompt_logprobs=1)
     alone = [generate(llm, [prompt], params)[0] for prompt in prompts]
     assert details(generate(llm, prompts, params)) == details(alone)
+
+
+@cpu_only
+def test_decoding_is_replayed_with_the_bits_of_a_prompt_that_python_runs(running):
+    (llm, _), prompts = running, tiny_prompts([3, 17, 40])
+    decoded = generate(llm, prompts, greedy(12, logprobs=0))
+    (count,) = llm.collective_rpc("replays")[0]
+    assert isinstance(count, int), count
+    assert count > 0
+    texts = [prompt + answer for prompt, answer in zip(prompts, tokens_of(decoded), strict=True)]
+    for first, again in zip(
+        decoded, generate(llm, texts, greedy(1, prompt_logprobs=0)), strict=True
+    ):
+        assert first.outputs[0].logprobs == again.prompt_logprobs[-12:]

@@ -73,6 +73,7 @@ def test_text_equals_transformers_with_drafts_prefix_hits_and_preemption(family,
     path, arguments, rounds = made(family)
     with tiny_engine(path, **arguments, enable_prefix_caching=False) as llm:
         plain = [generate(llm, [prompt], SCORED)[0] for prompt in PROMPTS]
+        assert not ON_CPU or llm.collective_rpc("replays") == [[1]]
     assert tokens_of(plain) == rounds[0][1]
 
     drafter = sibling(tmp_path, family)

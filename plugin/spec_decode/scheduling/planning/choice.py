@@ -39,6 +39,8 @@ class Chooser:
         self.setup, self.costs = setup, CostModel()
         self.rates = AcceptanceRates(setup.k_values[-1])
         self.answer_length = FIRST_ANSWER_LENGTH
+        # By request: the prompt's tokens that the drafter reads once the first token has been sent.
+        self.put_off: dict[str, int] = {}
         # The K that looks best, exploration aside, and its speed over that of K = 0.
         self.best_k, self.gain = 0, 1.0
 
@@ -100,6 +102,7 @@ class Chooser:
         # These are in steps of plain decoding.
         backlogs = missing * self.costs.prefill_seconds / forecast.seconds[PLAIN]
         # A request that is past its prompt decodes plainly for as long as it takes to catch up.
-        waits = backlogs // CATCH_UP_STEPS * np.array([it.num_generated > 0 for it in requests])
+        is_rationed = [it.num_generated > 0 and it.id not in self.put_off for it in requests]
+        waits = backlogs // CATCH_UP_STEPS * np.array(is_rationed)
         left = np.array([self.tokens_left(it) for it in requests]) - waits
         return np.flatnonzero(backlogs <= saving * left.clip(min=0) / forecast.num_reqs)

@@ -19,6 +19,9 @@ from .draft_kv import DraftKV
 from .tally import Tally
 from .values import Batch, Offer, Request, Setup, StepRecord, Verdict
 
+# A shorter one costs the drafter less than the step without drafts that putting it off would add.
+LONG_PROMPT = 64
+
 
 class Planner:
     def __init__(self, setup: Setup, draft_kv: DraftKV) -> None:
@@ -75,7 +78,8 @@ class Planner:
             if it.num_verified and (it.is_new or it.id in self.padded)
         ).difference(batch.expected)
         lengths, choice = self._lengths(batch, blank)
-        ends = self._ration(batch, lengths, choice.allowance)
+        allowance = choice.allowance + self._put_off_prompts(batch, lengths)
+        ends = self._ration(batch, lengths, allowance)
         # A request with a K in the middle of its prompt gets no drafts yet, but is prefilled.
         longest = max(lengths.values()) if batch.uses_drafts else 0
         if self.setup.drafts_in_lockstep:
@@ -126,6 +130,7 @@ class Planner:
         self.tally.finish(request_id)
         if self.chooser:
             self.chooser.rates.forget(request_id)
+            self.chooser.put_off.pop(request_id, None)
             if answer_length is not None:
                 self.chooser.observe_answer(answer_length)
 
@@ -177,6 +182,21 @@ class Planner:
             has_drafts = request.num_verified and request.id not in blank
             self.tally.note(request.id, None if has_drafts else reason)
         return lengths, choice
+
+    def _put_off_prompts(self, batch: Batch, lengths: dict[str, int]) -> int:
+        """Takes the K of each request whose first token would wait for the drafter's prefill.
+
+        Returns how many tokens were put off to this step, which may catch up on those at once.
+        """
+        if not (self.chooser and self.setup.puts_off_prompts):
+            return 0
+        put_off = self.chooser.put_off
+        num_due = sum(put_off.pop(it.id, 0) for it in batch.requests)
+        for it in batch.requests:
+            ends_prompt = not it.num_generated and it.begin + it.num_tokens >= it.length
+            if ends_prompt and it.num_tokens >= LONG_PROMPT and lengths[it.id]:
+                lengths[it.id], put_off[it.id] = 0, it.num_tokens
+        return num_due
 
     def _ration(self, batch: Batch, lengths: dict[str, int], allowance: float) -> dict[str, int]:
         """Takes the K of requests that cannot catch up within the allowance. The nearest go first.

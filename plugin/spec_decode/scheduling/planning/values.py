@@ -27,6 +27,8 @@ class Setup(NamedTuple):
     drafts_in_lockstep: bool = False
     # Whether the sources find all that the drafter would, so that it need never run.
     has_only_sources: bool = False
+    # Whether the drafter reads the end of a prompt only once the first token has been sent.
+    puts_off_prompts: bool = False
 
 
 class Request(NamedTuple):

@@ -121,15 +121,11 @@ class Trimmed(Sequential):
         """What to feed after each draft, in a pass that has `num_tokens` without the guesses."""
         if not (self.options.copy_repeats and drafts):
             return [[] for _ in drafts]
-        texts = [np.append(it.text[-matching.WINDOW :], it.said) for it in drafts]
-        padded = np.full((len(texts), max(map(len, texts))), -1, np.int32)
-        for row, text in zip(padded, texts, strict=True):
-            row[-len(text) :] = text
-        match = matching.continuation(torch.from_numpy(padded), self.ceiling)
-
         spare = self.loaded.max_num_tokens - num_tokens
         free, guesses = (FREE_TOKENS - num_tokens) // len(drafts), []
-        for draft, tokens, (length,) in zip(drafts, *(it.tolist() for it in match), strict=True):
+        for draft in drafts:
+            text = np.append(draft.text[-matching.WINDOW :], np.array(draft.said, int))
+            tokens, length = matching.continuation_on_host(text, self.ceiling)
             likely = length if length >= matching.LIKELY else 0
             # A match of one token is seldom followed by more than one right guess.
             unlikely = min(free, 2 * length - 1)
