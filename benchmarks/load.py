@@ -1,6 +1,6 @@
 """Throughput against plain decoding by concurrency, with a good drafter and a useless one.
 
-    python benchmarks/load.py PROMPTS.jsonl [--concurrency 1,4,16,32] [--max-tokens 64]
+    python benchmarks/load.py PROMPTS.jsonl [--concurrency 1,4,16,32] [--max-tokens 64] [--four-bits]
 
 Three engines answer the same batches, prompts included. They take turns step by step, and each
 counts only its own time, so a machine whose speed drifts slows them alike. A pause is a step
@@ -83,12 +83,14 @@ def main() -> None:
     parser.add_argument("--concurrency", default="1,4,16,32")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--at-least", type=int, default=8, help="prompts at each concurrency")
+    parser.add_argument("--four-bits", action="store_true", help="quantize the target at load")
     args = parser.parse_args()
 
     def start(drafter: str | None) -> LLM:
         return LLM(
             args.target,
             speculative_config=drafter and {"method": "volley", "model": drafter},
+            quantization_config={"linear": "int4_per_group_32"} if args.four_bits else None,
             max_model_len=2048,
             kv_cache_memory_bytes=5 << 29,
             max_num_batched_tokens=256,  # Keeps the turns short.

@@ -56,6 +56,7 @@ NATIVE = [
 ]
 IN_TORCH = [
     lambda x, y: torch.add(x, y, alpha=3) * 0.3 + 1,
+    lambda x, y: x * torch.nn.functional.one_hot(y.argmax(1), 36),
     lambda x, y: x * y[:, :1] + y.float(),
     lambda x, y: x.T.contiguous() + y.sort(1).values.T,
     lambda x, y: x[y[:, 0].argsort()].masked_fill_(y > 0, 2),
@@ -101,6 +102,7 @@ def test_each_kernel_replays_with_its_own_bits(case, instruction_set):
         lambda x: x if x.equal(-x) else -x,
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
+        lambda x: torch.nn.functional.one_hot(x.argmax(1)),
         lambda x: x.clone().unsqueeze_(0),
     ],
 )

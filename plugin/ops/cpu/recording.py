@@ -145,6 +145,8 @@ def _key_of_parts(op: Any) -> DispatchKey | None:
     """The key under which it runs other ops or our kernels, if it does nothing else."""
     if op.namespace in PYTHON_NAMESPACES:
         return DispatchKey.CPU
+    if op == aten.one_hot.default:  # Its parts read the values, to check them.
+        return None
     has = op.has_kernel_for_dispatch_key
     is_composite = has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CPU)
     return DispatchKey.CompositeImplicitAutograd if is_composite else None
@@ -154,6 +156,8 @@ def _obstacle(op: Any, args: Sequence[Any]) -> str:
     if op == aten.index.Tensor:  # Only a mask makes its shape vary.
         is_masked = any(it is not None and it.dtype == torch.bool for it in args[1])
         return "it indexes by a mask" * is_masked
+    if op == aten.one_hot.default and args[1:]:  # The number of classes is given.
+        return ""
     return _obstacle_in_any_call(op)
 
 
