@@ -155,7 +155,7 @@ class _Walk:
             return {name: self(it) for name, it in value.items()}
         if isinstance(value, (list, tuple)):
             return getattr(value, "_make", type(value))([self(it) for it in value])
-        if dataclasses.is_dataclass(value):
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return type(value)(**{name: self(it) for name, it in vars(value).items()})
         self.has_unknown = True
         return value

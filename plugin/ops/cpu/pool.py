@@ -41,7 +41,7 @@ class Pool:
         if slot is None:
             self.by_size[size].append(slot := _Slot(size))
             self.by_address[slot.memory.data_ptr()] = slot
-        lease = memoryview(slot.array)  # The tensor's storage keeps it alive.
+        lease = slot.array.data  # The tensor's storage keeps it alive.
         slot.lease = weakref.ref(lease)
         return torch.frombuffer(lease, dtype=model.dtype).as_strided(shape, strides)
 

@@ -204,7 +204,7 @@ def test_one_request_can_turn_drafting_off(llm, plain):
     prompts, seeds = tiny_prompts([5, 20], seed=4), itertools.count()
 
     def run(*switches):
-        """Each text is new, so that no source displaces the drafts."""
+        """Each text is new, so that a source seldom displaces the drafts."""
         hot = {"temperature": 2, "max_tokens": 21, "ignore_eos": True}
         params = [SamplingParams(seed=next(seeds), **hot) for _ in switches]
         answers = tokens_of(generate(plain, prompts, params))
@@ -215,8 +215,9 @@ def test_one_request_can_turn_drafting_off(llm, plain):
         assert tokens_of(results) == answers
         return counter(llm, "spec_decode_num_drafts") - before, bool(steps)
 
-    assert run("on", "on") == (8, True)
-    assert run("off", "on") == (4, True)
+    # A request takes four drafts, or one more where a source has a wrong one.
+    assert run("on", "on") in [(count, True) for count in (8, 9, 10)]
+    assert run("off", "on") in [(4, True), (5, True)]
     assert run("off", "off") == (0, False)
     with pytest.raises(VLLMValidationError, match='Set it to "on" or "off"'):
         run(False, False)
