@@ -1,6 +1,6 @@
 """Throughput against plain decoding by concurrency, with a good drafter and a useless one.
 
-    python benchmarks/load.py PROMPTS.jsonl [--concurrency 1,4,16,32] [--max-tokens 64] [--four-bits]
+    python benchmarks/load.py PROMPTS.jsonl [--concurrency 1,4,16,32] [--four-bits]
 
 Three engines answer the same batches, prompts included. They take turns step by step, and each
 counts only its own time, so a machine whose speed drifts slows them alike. A pause is a step
