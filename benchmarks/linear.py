@@ -19,7 +19,7 @@ from vllm_volley.ops import cpu
 from vllm_volley.ops.cpu.memory import allocate_together
 from vllm_volley.ops.cpu.packing import pack, pack_quantized, quantize
 from vllm_volley.ops.linear import Packed
-from vllm_volley.ops.weight_formats import FORMATS, INT4, TO_INT8, Rounding
+from vllm_volley.ops.weight_formats import FORMATS, INT4, INT8, TO_INT8, Rounding
 
 LAYER = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
 
@@ -40,7 +40,8 @@ def packed_as(name: str, weight: torch.Tensor) -> Packed:
     if name == "original":
         packed = pack(weight)
     else:
-        matrix = quantize(weight, TO_INT8 if FORMATS[name].bits == 8 else Rounding(INT4, 32))
+        kind = INT8 if FORMATS[name].bits == 8 else INT4
+        matrix = quantize(weight, TO_INT8 if name in ("int8", "float8") else Rounding(kind, 32))
         packed = pack_quantized(matrix._replace(format=FORMATS[name]))
     return packed.map(lambda it: allocate_together([it.shape], it.dtype)[0].copy_(it))
 

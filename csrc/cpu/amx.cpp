@@ -165,7 +165,7 @@ Product amx_product(const Rows& x, const Linear& layer, int64_t weight_bytes) {
   const int64_t row_bytes = blocks_of(x.width, layer) * sizeof(Inputs);
   const Format format = layer.format;
   return {weight_bytes, row_bytes, prepare,
-          format == kOriginal ? multiply<kOriginal> : format == kInt8 ? multiply<kInt8> : multiply<kFloat8>,
+          format == kOriginal ? multiply<kOriginal> : format == kFloat8 ? multiply<kFloat8> : multiply<kInt8>,
           amx::block_rows(row_bytes)};
 }
 

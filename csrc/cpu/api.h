@@ -13,7 +13,7 @@
 
 enum DType : int64_t { kFloat32, kBFloat16, kFloat16 };
 // In the order of FORMATS in plugin/ops/weight_formats.py.
-enum Format : int64_t { kOriginal, kInt8, kInt4, kFloat8, kFloat4 };
+enum Format : int64_t { kOriginal, kInt8, kInt4, kFloat8, kFloat4, kFineInt8 };
 
 // A matrix of activations whose rows are contiguous.
 struct Rows {

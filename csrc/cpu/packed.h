@@ -59,7 +59,7 @@ template <Format F>
 constexpr int kWords = kHasNibbles<F> ? kBlock / 8 : kBlock / 4;
 // The code that stands for 0 once it is decoded, unless a matrix has zero points of its own.
 template <Format F>
-constexpr int kZero = F == kInt8 ? 128 : F == kInt4 ? 8 : 12;
+constexpr int kZero = F == kInt8 || F == kFineInt8 ? 128 : F == kInt4 ? 8 : 12;
 
 // The scales of a group's v-th vector of outputs.
 VOLLEY_INLINE Vec scales_at(const char* group, int v, bool has_zeros) {

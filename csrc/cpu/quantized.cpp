@@ -18,9 +18,12 @@ namespace {
 
 constexpr int kPrefetchBytes = 1024;
 
-// A word is multiplied in parts: two of four bytes, two of two 16-bit integers, or four floats.
+// A word is multiplied in parts: of four bytes, of two 16-bit integers, or of one float.
 template <Format F>
-constexpr int kParts = F == kFloat8 ? 4 : 2;
+constexpr int kParts = F == kFloat8 ? 4 : F == kFineInt8 ? 1 : 2;
+
+template <Format F>
+constexpr bool kTakesBytes = kHasNibbles<F> || F == kFineInt8;
 
 // A block of one row of x. The last two are its span's: `offset` is -kZero * sum(x's integers).
 template <Format F>
@@ -33,7 +36,7 @@ struct Inputs {
 // The blocks in a span. 8-bit inputs need a scale for each, and a longer span could overflow.
 template <Format F>
 int span_of(const Linear& layer) {
-  return kHasNibbles<F> ? 1 : std::gcd(layer.group_blocks, int64_t(kChunk / kBlock));
+  return kTakesBytes<F> ? 1 : std::gcd(layer.group_blocks, int64_t(kChunk / kBlock));
 }
 
 // Fills a span's blocks, which lie `stride` apart. An infinity or a NaN ends up in `scale`.
@@ -47,8 +50,13 @@ void round_span(Inputs<F>* to, int stride, const float* values, int blocks) {
     for (int k = 0; k < blocks * kBlock; k += kLanes) write(bits + k, load(values + k) * scale);
   } else {
     Vec tops = splat(1e-30f), totals = {};
-    for (int k = 0; k < blocks * kBlock; k += kLanes) tops = larger(tops, magnitude(load(values + k)));
-    scale = max_lane(tops) / (kHasNibbles<F> ? 127 : 32767);
+    for (int k = 0; k < blocks * kBlock; k += kLanes) {
+      const Vec some = load(values + k);
+      tops = larger(tops, magnitude(some));
+      // Each pair's sum fits a byte too, so that `dot_quads` can take whole bytes as weights.
+      if constexpr (F == kFineInt8) tops = larger(tops, magnitude(some + swapped_in_pairs(some)));
+    }
+    scale = max_lane(tops) / (kTakesBytes<F> ? 127 : 32767);
     for (int k = 0; k < blocks * kBlock; k += kLanes) {
       const Vec shifted = load(values + k) / scale + kWhole;
       write(bits + k, shifted);
@@ -105,6 +113,8 @@ template <Format F>
 VOLLEY_INLINE auto decode(Words words, int part) {
   if constexpr (F == kFloat8) {
     return tiny_float8(words, part);
+  } else if constexpr (F == kFineInt8) {
+    return (Ints)words;
   } else if constexpr (F == kInt8) {
     return (Ints)(part ? (Words)((UnsignedPairs)words >> 8) : words & 0x00ff00ff);
   } else {
@@ -170,7 +180,7 @@ __attribute__((noinline)) void multiply_tile(float* sums, const Inputs<F>* x, co
   const uint32_t* words = panel.words;
   const char* scales = panel.scales;
   for (int left = panel.blocks, left_in_group = panel.group_blocks; left > 0;) {
-    const int span = kHasNibbles<F> ? 1 : std::min(panel.span, left);
+    const int span = kTakesBytes<F> ? 1 : std::min(panel.span, left);
     Sum sum[Height][kTileVectors] = {};
     // 16-bit halves have no room for the offset, so they get it afterwards.
     constexpr bool kStartsAtOffset = F != kFloat8 && !(F == kInt4 && kSumsInHalves);
@@ -225,7 +235,7 @@ __attribute__((noinline)) void multiply_tile(float* sums, const Inputs<F>* x, co
         store(at, fma(total * last[r].scale, scale, load(at)));
       }
     }
-    if constexpr (F == kInt8 || F == kInt4)
+    if constexpr (F != kFloat8 && F != kFloat4)
       if (panel.has_zeros) shift_to_zeros<F, Height>(sums, last, scales);
     left -= span;
     if (!(left_in_group -= span)) {
@@ -351,6 +361,7 @@ Product product(const Rows& x, const Linear& layer) {
 
 Product quantized_product(const Rows& x, const Linear& layer) {
   if (layer.format == kInt8) return product<kInt8>(x, layer);
+  if (layer.format == kFineInt8) return product<kFineInt8>(x, layer);
   if (layer.format == kInt4) return product<kInt4>(x, layer);
   return layer.format == kFloat8 ? product<kFloat8>(x, layer) : product<kFloat4>(x, layer);
 }

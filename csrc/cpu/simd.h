@@ -74,6 +74,13 @@ VOLLEY_INLINE Vec magnitude(Vec v) { return (Vec)((Words)v & 0x7fffffff); }
 // `b` if either is a NaN.
 VOLLEY_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
+VOLLEY_INLINE Vec swapped_in_pairs(Vec v) {
+  Vec others;
+  VOLLEY_UNROLL
+  for (int i = 0; i < kLanes; ++i) others[i] = v[i ^ 1];
+  return others;
+}
+
 // These two keep a kernel within its registers. The first stops the compiler from putting off an
 // addition, and the second from keeping what it can load again.
 template <class V>
@@ -144,7 +151,8 @@ VOLLEY_INLINE Ints dot_pairs(Ints a, Ints b, Ints c) {
   return c;
 }
 
-// c, plus the products of each lane's four bytes. Those of a are below 128, and those of b signed.
+// c, plus the products of each lane's four bytes. Those of a are unsigned, and those of b signed.
+// Without VNNI the first two products must sum to 16 bits, and so must the other two.
 VOLLEY_INLINE Ints dot_quads(Ints a, Ints b, Ints c) {
 #if defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));

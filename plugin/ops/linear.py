@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .registry import op
-from .weight_formats import FORMATS, ORIGINAL
+from .weight_formats import FINE_INT8, FORMATS, ORIGINAL
 
 # These three are kSlots, kChunk and kBlock in csrc/cpu/packed.h.
 SLOTS, CHUNK, BLOCK = 4, 128, 32
@@ -75,10 +75,12 @@ def unpack(packed: Packed) -> Tensor:
     )
 
 
-def _rounded(x: Tensor, bits: int, span: int) -> Tensor:
+def _rounded(x: Tensor, bits: int, span: int, in_pairs: bool) -> Tensor:
+    """in_pairs: whether the sum of each pair of neighbours must fit too, for AVX2's byte product."""
     inputs = x.shape[1]
     spans = F.pad(x, (0, -inputs % span)).unflatten(1, (-1, span))
-    scales = spans.abs().amax(-1, keepdim=True).clamp_min(1e-30) / (2 ** (bits - 1) - 1)
+    bounded = torch.cat([spans, spans[..., ::2] + spans[..., 1::2]], -1) if in_pairs else spans
+    scales = bounded.abs().amax(-1, keepdim=True).clamp_min(1e-30) / (2 ** (bits - 1) - 1)
     return ((spans / scales).round() * scales).flatten(1)[:, :inputs]
 
 
@@ -101,7 +103,8 @@ def linear(
     """
     x = x.float() if order is None else F.pad(x.float(), (0, 1))[:, order]
     if bits := FORMATS[weight_format].input_bits:
-        x = _rounded(x, bits, BLOCK if bits == 8 else math.gcd(group_size, CHUNK))
+        span = BLOCK if bits == 8 else math.gcd(group_size, CHUNK)
+        x = _rounded(x, bits, span, in_pairs=weight_format == FINE_INT8.name)
     matrix = unpack(Packed(weights, scales, order, weight_format, group_size))
     matrix = matrix[: out.shape[1], : x.shape[1]].float()
     out.copy_(F.linear(x, matrix, None if bias is None else bias.float()))

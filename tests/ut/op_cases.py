@@ -58,6 +58,7 @@ QUANTIZED = {
     "int4 with zeros": lambda weight: quantize(weight, Rounding(INT4, 32, has_zeros=True)),
     "int4 scattered": partial(_random_codes, INT4, 128, True, True),
     "int8 in 64s": partial(_random_codes, INT8, 64, True, False),
+    "int8 in 32s": partial(_random_codes, INT8, 32, True, False),
     "float8 by channel": partial(_random_codes, FLOAT8, 9999, True, False),
     "float4": partial(_random_codes, FLOAT4, 32, False, False),
 }

@@ -8,7 +8,7 @@ from vllm_volley.backends.cpu.products import Product
 from vllm_volley.ops.cpu import library
 from vllm_volley.ops.cpu.packing import pack, pack_quantized, quantize
 from vllm_volley.ops.linear import unpack
-from vllm_volley.ops.weight_formats import FLOAT8, INT4, TO_INT8, Quantized, Rounding
+from vllm_volley.ops.weight_formats import FLOAT8, INT4, INT8, TO_INT8, Quantized, Rounding
 
 GUARD = 256
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
@@ -30,6 +30,9 @@ def test_cpu_implementation_matches_the_reference_and_writes_nothing_else(case, 
             actual[name], buffers[name] = guarded(expected[name])
 
     case.op(**actual)
+    is_fine = expected.get("weight_format") == "fine_int8"
+    if is_fine and "amx" in instruction_set and expected["x"].dtype == torch.bfloat16:
+        expected["weight_format"] = "int8"  # AMX does not round the inputs.
     case.op.reference(**expected)
 
     for name, buffer in buffers.items():
@@ -168,6 +171,8 @@ def test_the_largest_codes_and_inputs_do_not_overflow(kind, instruction_set):
     matrix.codes[:], matrix.scales[:] = top, 1
     x, out = torch.tensor([[1.0], [-1]]).repeat(1, 2048), torch.empty(2, 3)
     ops.linear(out, x, None, *pack_quantized(matrix))
+    if kind == "int8 in 32s":  # A pair may sum to 127, so each input is 63.5 steps, rounded up.
+        x *= 64 / 63.5
     torch.testing.assert_close(out, x @ matrix.values().T, atol=0.01, rtol=1e-5)
 
 
@@ -229,3 +234,12 @@ def test_refining_touches_only_the_panels_with_the_largest_estimates(instruction
         expected[row, place] = exact[row, place]
     library.call("refine", *product.arguments(out, x, None), 1)
     torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_only_int8_groups_of_one_block_take_8_bit_inputs():
+    def packed_as(size, inputs=slice(None)):
+        matrix = quantize(torch.ones(3, 256), Rounding(INT8, size)).part(slice(None), inputs)
+        return pack_quantized(matrix).weight_format
+
+    assert [packed_as(32), packed_as(64)] == ["fine_int8", "int8"]
+    assert packed_as(128, slice(96, None)) == "int8"

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..linear import BLOCK, CHUNK, Packed
-from ..weight_formats import Quantized, Rounding
+from ..weight_formats import FINE_INT8, INT8, Quantized, Rounding
 from . import arguments, library
 from .arguments import packed_shape
 from .library import call
@@ -48,7 +48,10 @@ def pack_quantized(matrix: Quantized) -> Packed:
         words = words[:, ::2] | words[:, 1::2] << 4
     streams = _in_panels(words).unflatten(1, (-1, library.num_streams())).permute(2, 0, 1, 3)
     scales = _in_panels(_with_zeros(matrix)[:, groups]).contiguous()
-    return Packed(streams[..., None].contiguous(), scales, order, matrix.format.name, group_size)
+    # A longer group may have been cut into runs of a block. Its inputs keep their precision.
+    is_fine = order is None and group_size == matrix.groups.bincount().max() == BLOCK
+    name = (FINE_INT8 if is_fine and matrix.format == INT8 else matrix.format).name
+    return Packed(streams[..., None].contiguous(), scales, order, name, group_size)
 
 
 def _in_whole_blocks(groups: Tensor) -> tuple[Tensor | None, Tensor, int]:
