@@ -76,7 +76,7 @@ def unpack(packed: Packed) -> Tensor:
 
 
 def _rounded(x: Tensor, bits: int, span: int, in_pairs: bool) -> Tensor:
-    """in_pairs: whether the sum of each pair of neighbours must fit too, for AVX2's byte product."""
+    """in_pairs: whether each two neighbours' sum must fit too, for AVX2's byte product."""
     inputs = x.shape[1]
     spans = F.pad(x, (0, -inputs % span)).unflatten(1, (-1, span))
     bounded = torch.cat([spans, spans[..., ::2] + spans[..., 1::2]], -1) if in_pairs else spans

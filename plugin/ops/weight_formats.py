@@ -34,8 +34,8 @@ INT4 = WeightFormat("int4", 4, input_bits=8, zero=8)
 # E4M3, and the E2M1 of MXFP4.
 FLOAT8 = WeightFormat("float8", 8)
 FLOAT4 = WeightFormat("float4", 4, input_bits=8)
-# What a CPU packs INT8 as if each 32 inputs have a scale. Such short groups leave room for the error
-# of narrower inputs.
+# How a CPU packs INT8 that has a scale for each 32 inputs. Such short groups leave room for the
+# error of narrower inputs.
 FINE_INT8 = INT8._replace(name="fine_int8", input_bits=8)
 
 FORMATS = {it.name: it for it in (ORIGINAL, INT8, INT4, FLOAT8, FLOAT4, FINE_INT8)}

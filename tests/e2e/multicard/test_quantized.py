@@ -28,6 +28,7 @@ def test_two_ranks_agree_with_transformers(kind, shape, whole_experts, tmp_path)
     with tiny_engine(model, speculative_config=volley(model), **layout) as llm:
         check_scores(floats, check_speculation_changes_nothing(llm), is_narrow="8" not in kind)
         assert acceptance(llm) > 0.8
+        assert all(isinstance(target, str) for target, _ in llm.collective_rpc("replays"))
 
 
 QWEN3_MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
