@@ -204,7 +204,7 @@ def test_one_request_can_turn_drafting_off(llm, plain):
     prompts, seeds = tiny_prompts([5, 20], seed=4), itertools.count()
 
     def run(*switches):
-        """Each text is new, so that a source seldom displaces the drafts."""
+        """Returns which requests the drafter drafted for, and whether any draft was verified."""
         hot = {"temperature": 2, "max_tokens": 21, "ignore_eos": True}
         params = [SamplingParams(seed=next(seeds), **hot) for _ in switches]
         answers = tokens_of(generate(plain, prompts, params))
@@ -213,12 +213,14 @@ def test_one_request_can_turn_drafting_off(llm, plain):
         before = counter(llm, "spec_decode_num_drafts")
         results, steps = watch(llm, prompts, params, answers, all_right=True)
         assert tokens_of(results) == answers
-        return counter(llm, "spec_decode_num_drafts") - before, bool(steps)
+        texts = [text for *_, guesses in steps for text, drafts in guesses if drafts]
+        drafted = [any(text[: len(prompt)] == prompt for text in texts) for prompt in prompts]
+        assert bool(steps) == any(drafted)
+        return drafted, counter(llm, "spec_decode_num_drafts") > before
 
-    # A request takes four drafts, or one more where a source has a wrong one.
-    assert run("on", "on") in [(count, True) for count in (8, 9, 10)]
-    assert run("off", "on") in [(4, True), (5, True)]
-    assert run("off", "off") == (0, False)
+    assert run("on", "on") == ([True, True], True)
+    assert run("off", "on") == ([False, True], True)
+    assert run("off", "off") == ([False, False], False)
     with pytest.raises(VLLMValidationError, match='Set it to "on" or "off"'):
         run(False, False)
 
