@@ -84,7 +84,7 @@ def test_only_the_on_side_drafts_and_its_drafts_are_counted(tmp_path):
     assert load["drafts_scored"] == 4 * 3 * 3  # Rounds, steps after the first, and K.
 
 
-@pytest.mark.parametrize("kind", ["mtp", "dflash"])
+@pytest.mark.parametrize("kind", ["mtp", pytest.param("dflash", marks=pytest.mark.long)])
 def test_a_head_is_measured_like_any_drafter(kind, tmp_path):
     target, spec = counting.make(kind, tmp_path)
     spec["speculator_options"] = {"adaptive": False}

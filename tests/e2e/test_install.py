@@ -71,7 +71,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.long)])
 def test_install_adds_only_volley_and_serves_with_speculation(package, source, tmp_path):
     home = tmp_path / "env"
     venv.create(home, with_pip=True)

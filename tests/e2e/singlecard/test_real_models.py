@@ -57,7 +57,7 @@ def test_an_int8_drafter_misses_some_drafts_and_changes_no_token(model, drafter)
         assert 0.3 < acceptance(llm) < 1
 
 
-@pytest.mark.parametrize("model", [SMOLLM, GPT2])
+@pytest.mark.parametrize("model", [pytest.param(SMOLLM, marks=pytest.mark.long), GPT2])
 def test_a_model_drafting_for_itself_is_accepted(model):
     prompts, answers = prompts_and_answers(model)
     with engine(model, speculative_config=volley(model, draft_weights="original")) as llm:

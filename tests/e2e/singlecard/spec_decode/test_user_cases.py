@@ -30,8 +30,9 @@ from tests.e2e.engines import (
 from tests.models import END, ON_CPU
 
 # One for each way of drafting. The differential test always has the others too.
-USUAL = "sequential", "pard", "p-eagle", "suffix", "hybrid", "eagle-3"
-KINDS = [*USUAL, *(pytest.param(it, marks=pytest.mark.long) for it in ("mlp", "n-gram", "pard-2"))]
+USUAL = "sequential", "pard", "suffix", "hybrid", "eagle-3"
+OTHERS = "p-eagle", "mlp", "n-gram", "pard-2"
+KINDS = [*USUAL, *(pytest.param(it, marks=pytest.mark.long) for it in OTHERS)]
 SCHEMA = {
     "type": "object",
     "properties": {"a": {"enum": ["red", "blue"]}, "b": {"type": "boolean"}},
