@@ -74,10 +74,11 @@ VOLLEY_INLINE Vec magnitude(Vec v) { return (Vec)((Words)v & 0x7fffffff); }
 // `b` if either is a NaN.
 VOLLEY_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
-VOLLEY_INLINE Vec swapped_in_pairs(Vec v) {
+// Swaps each lane with the one `distance` away, which is a power of two.
+VOLLEY_INLINE Vec swapped(Vec v, int distance) {
   Vec others;
   VOLLEY_UNROLL
-  for (int i = 0; i < kLanes; ++i) others[i] = v[i ^ 1];
+  for (int i = 0; i < kLanes; ++i) others[i] = v[i ^ distance];
   return others;
 }
 
@@ -288,12 +289,7 @@ VOLLEY_INLINE Vec round_to(Vec v) {
 template <class Combine>
 VOLLEY_INLINE float fold_lanes(Vec v, Combine combine) {
   VOLLEY_UNROLL
-  for (int half = kLanes / 2; half; half /= 2) {
-    Vec others;
-    VOLLEY_UNROLL
-    for (int i = 0; i < kLanes; ++i) others[i] = v[i ^ half];
-    v = combine(v, others);
-  }
+  for (int half = kLanes / 2; half; half /= 2) v = combine(v, swapped(v, half));
   return v[0];
 }
 

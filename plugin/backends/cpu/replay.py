@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import gc
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ from .attention import PagedBatch
 
 # Beyond so many tokens, Python is a small share of a pass.
 MOST_TOKENS = 64
+# A recording costs as much as about five replays save, and long passes seldom recur. So a shape
+# first runs in Python once for each so many of its tokens.
+TOKENS_A_WAIT = 8
 # The calls in all of a model's recordings. Each holds about a kilobyte.
 MOST_CALLS = 100_000
 # What layers read from vLLM's context of a pass.
@@ -50,7 +54,8 @@ class Replaying:
     def forget(self, obstacle: str = "") -> None:
         """Recordings hold the addresses of parameters, so they must go when those may move."""
         self.recorded: dict[tuple[Any, ...], _Recorded] = {}
-        self.pool, self.size, self.obstacle = Pool(), 0, obstacle
+        self.num_seen = Counter[int]()  # By the hash of a key.
+        self.pool, self.obstacle = Pool(), obstacle
         self.has_run = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +76,10 @@ class Replaying:
         key = self.adapters and self.adapters.no_lora, *inputs.outline
         if recorded := self.recorded.get(key):
             return self._replay(recorded, inputs.tensors, context.attn_metadata)
-        if self.size > MOST_CALLS or inputs.has_unknown:
+        num_calls = sum(it.recording.size for it in self.recorded.values())
+        self.num_seen[hash(key)] += 1
+        is_rare = self.num_seen[hash(key)] * TOKENS_A_WAIT < positions.shape[-1]
+        if is_rare or num_calls > MOST_CALLS or inputs.has_unknown:
             return self.forward(*args, **kwargs)
         return self._record(key, given)
 
@@ -104,7 +112,6 @@ class Replaying:
             self.forget(obstacle)
         else:
             self.recorded[key] = recorded
-            self.size += recorded.recording.size
         return result
 
     def _run_in_pool(self, given: Any) -> _Recorded:

@@ -87,12 +87,13 @@ class Scheduler(Expecting, Base):
         # other requests, and a KV connector may have saved them as complete.
         keeps_blocks = all(group.manager_cls is FullAttentionManager for group in groups.values())
         may_fall_behind = spec.is_adaptive(config) and keeps_blocks and self.connector is None
+        catches_up = needs.catches_up and may_fall_behind
         setup = values.Setup(
             k_values=spec.k_values(config),
             needs=needs,
-            catches_up=needs.catches_up and may_fall_behind,
+            catches_up=catches_up,
             # An accelerator copies a step's tokens to the host while it drafts.
-            puts_off_prompts=needs.catches_up and may_fall_behind and self.traits.is_synchronous,
+            puts_off_prompts=catches_up and self.traits.is_synchronous,
             shares_blocks=self.cache_config.enable_prefix_caching or self.connector is not None,
             context_len=getattr(settings.speculator_config, "draft_context_len", None),
             graph_tokens=max((n * each for n, each in graph_sizes.of_target(config)), default=0),
