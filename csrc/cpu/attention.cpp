@@ -5,7 +5,7 @@
 #include <cmath>
 #include <vector>
 
-#include "common.h"
+#include "shares.h"
 
 namespace volley {
 namespace {
@@ -123,6 +123,8 @@ VOLLEY_INLINE void mix(T* const* outs, const float* weights, int64_t stride, con
                        const Context<T>& context, int origin, const Span* seen, int64_t from,
                        int64_t count) {
   const int head_size = context.cache.head_size, block_size = context.cache.block_size;
+  // The next head's keys follow these values, and are what the thread reads next.
+  const int64_t to_next_keys = context.head + 1 < context.cache.num_heads ? block_size * head_size : 0;
   Vec sum[Height][Width] = {};
   const auto add = [&](int begin, int end, auto seen_by_all) __attribute__((always_inline)) {
     for (int p = begin; p < end;) {
@@ -131,6 +133,9 @@ VOLLEY_INLINE void mix(T* const* outs, const float* weights, int64_t stride, con
         Vec value[Width];
         VOLLEY_UNROLL
         for (int v = 0; v < Width; ++v) value[v] = load(values + from + v * kLanes, count);
+        VOLLEY_UNROLL
+        for (size_t line = 0; line < Width * kLanes * sizeof(T); line += kCacheLine)
+          prefetch(uintptr_t(values + to_next_keys + from) + line);
         VOLLEY_UNROLL
         for (int r = 0; r < Height; ++r) {
           if (!seen_by_all && (p < seen[r].begin || p >= seen[r].end)) continue;
@@ -230,15 +235,16 @@ const char* volley_paged_attention(const Rows& out, const Rows& query, const Cac
       for (int first = 0; first < count; first += kTileRows)
         tiles.push_back({request, head, first, std::min(kTileRows, count - first)});
   }
-#pragma omp parallel for schedule(dynamic)
-  for (size_t i = 0; i < tiles.size(); ++i) {
+  Shares shares(tiles.size());
+#pragma omp parallel
+  shares.take([&](int64_t i) {
     thread_local Scratch scratch;
     with_float_type(query.dtype, [&](auto type) {
       with_tile_rows(tiles[i].height, [&](auto height) {
         attend<decltype(type), height()>(out, query, cache, batch, scoring, tiles[i], scratch);
       });
     });
-  }
+  });
   return nullptr;
 }
 

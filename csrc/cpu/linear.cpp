@@ -7,13 +7,10 @@
 #include <vector>
 
 #include "packed.h"
+#include "shares.h"
 
 namespace volley {
 namespace {
-
-// Roughly how many bytes of weights a thread claims at once. More makes for longer reads, and fewer
-// lets the other threads take over from one that was preempted.
-constexpr int64_t kSpanBytes = 1 << 20;
 
 Product product_for(const Rows& x, const Linear& layer) {
   const Product product = layer.format == kOriginal ? plain_product(x, layer) : quantized_product(x, layer);
@@ -78,29 +75,19 @@ void volley_linear(const Rows& out, const Rows& x, const Linear& layer) {
   using namespace volley;
   const Product product = product_for(x, layer);
   const int64_t panels = ceil_div(layer.outputs, kPanel), blocks = ceil_div(x.count, product.block_rows);
-  const int64_t threads = omp_get_max_threads();
-  const int64_t spans = least(2 * panels, std::max(2 * threads, product.weight_bytes / kSpanBytes));
-  // Spans get shorter and shorter, so that the threads end together.
-  const auto start = [=](int64_t span) {
-    return panels - panels * (spans - span) * (spans - span) / (spans * spans);
-  };
+  Shares shares(blocks * panels);
 #pragma omp parallel if (product.weight_bytes * x.count > kWorthThreading)
   {
     thread_local Scratch scratch;
     void* inputs = scratch.get<char>(product.block_rows * product.row_bytes);
     int64_t prepared = -1;
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t item = 0; item < blocks * spans; ++item) {
-      const int64_t block = item / spans, span = item % spans;
-      const int64_t first = x.count * block / blocks;
+    shares.take([&](int64_t item) {
+      const int64_t block = item / panels, first = x.count * block / blocks;
       const int height = x.count * (block + 1) / blocks - first;
-      const int64_t begin = start(span), end = start(span + 1);
-      if (begin == end) continue;
       if (prepared != block) product.prepare(inputs, x, first, height, layer);
       prepared = block;
-      for (int64_t panel = begin; panel < end; ++panel)
-        fill_panel(out, x, layer, product, inputs, first, height, panel);
-    }
+      fill_panel(out, x, layer, product, inputs, first, height, item % panels);
+    });
   }
 }
 

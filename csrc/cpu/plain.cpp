@@ -62,7 +62,7 @@ __attribute__((noinline)) void accumulate(float* sums, const float* x, const Chu
       load_weights(weights + slot * slot_stride, weight);
       VOLLEY_UNROLL
       for (size_t line = 0; line < kPanel * sizeof(W); line += kCacheLine)
-        prefetch(ahead + slot * slot_stride * sizeof(W) + line);
+        prefetch_once(ahead + slot * slot_stride * sizeof(W) + line);
       each_sum([&](int r, int v, float*) {
         const float* value = input + r * kChunk + slot;
         if constexpr (kPaired<W>) {

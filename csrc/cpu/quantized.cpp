@@ -16,7 +16,8 @@
 namespace volley {
 namespace {
 
-constexpr int kPrefetchBytes = 1024;
+// How far ahead scales are prefetched, and weights, which is at most 8 KiB.
+constexpr int kPrefetchBytes = 1024, kRoundsAhead = std::min(16, 512 / kPanel);
 
 // A word is multiplied in parts: of four bytes, of two 16-bit integers, or of one float.
 template <Format F>
@@ -54,7 +55,7 @@ void round_span(Inputs<F>* to, int stride, const float* values, int blocks) {
       const Vec some = load(values + k);
       tops = larger(tops, magnitude(some));
       // Each pair's sum fits a byte too, so that `dot_quads` can take whole bytes as weights.
-      if constexpr (F == kFineInt8) tops = larger(tops, magnitude(some + swapped_in_pairs(some)));
+      if constexpr (F == kFineInt8) tops = larger(tops, magnitude(some + swapped(some, 1)));
     }
     scale = max_lane(tops) / (kTakesBytes<F> ? 127 : 32767);
     for (int k = 0; k < blocks * kBlock; k += kLanes) {
@@ -252,7 +253,7 @@ void multiply(float* sums, const void* x, int height, int64_t, const Linear& lay
   const Panel panel = panel_of<F>(layer, index);
   // Several tiles share the fetching of the next panel, so that memory stays busy.
   const int round_bytes = panel.round_stride * sizeof(uint32_t), share = ceil_div(round_bytes, tiles);
-  const uintptr_t ahead = uintptr_t(panel.words) + (tiles > 1 ? rounds : kChunk / kSlots / 2) * round_bytes;
+  const uintptr_t ahead = uintptr_t(panel.words) + (tiles > 1 ? rounds : kRoundsAhead) * round_bytes;
   each_tile(height, [&](int tile, int top, int count) {
     with_tile_rows(count, [&](auto rows) {
       multiply_tile<F, rows()>(sums + top * kPanel, static_cast<const Inputs<F>*>(x) + top * layer.blocks,

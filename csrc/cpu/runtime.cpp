@@ -40,7 +40,7 @@ int64_t volley_instruction_level() {
 #endif
 }
 
-// One is faster on Zen 5, and four on Zen 3, Zen 4 and Ice Lake.
+// For unquantized weights, one is faster on Zen 5, and four on Zen 3, Zen 4 and Ice Lake.
 int64_t volley_best_streams() {
 #if defined(__x86_64__)
   constexpr unsigned kZen5 = 26;

@@ -68,16 +68,15 @@ def test_packing_keeps_every_weight(dtype, instruction_set):
     assert torch.equal(restored, F.pad(weight, (0, 5, 0, len(restored) - 130)))
 
 
-@pytest.mark.parametrize("weight_format", op_cases.FORMATS)
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_one_stream_and_four_give_the_same_bits(dtype, weight_format, instruction_set, monkeypatch):
+def test_one_stream_and_four_give_the_same_bits(dtype, instruction_set, monkeypatch):
     torch.manual_seed(0)
     x = op_cases.randn(dtype, 13, 1203)
     outs, matrices = torch.empty(2, 13, 130, dtype=dtype), []
     for out, streams in zip(outs, (1, 4), strict=True):
         monkeypatch.setattr(library, "num_streams", lambda streams=streams: streams)
         torch.manual_seed(1)
-        packed = op_cases.packed(dtype, 130, 1203, weight_format)
+        packed = op_cases.packed(dtype, 130, 1203)
         assert len(packed.weights) == streams
         ops.linear(out, x, None, *packed)
         matrices.append(unpack(packed))
@@ -170,8 +169,8 @@ def test_the_largest_codes_and_inputs_do_not_overflow(kind, instruction_set):
     top = {"float8": 126, "float4": 7}.get(matrix.format.name, 2**matrix.format.bits - 1)
     matrix.codes[:], matrix.scales[:] = top, 1
     x, out = torch.tensor([[1.0], [-1]]).repeat(1, 2048), torch.empty(2, 3)
-    ops.linear(out, x, None, *pack_quantized(matrix))
-    if kind == "int8 in 32s":  # A pair may sum to 127, so each input is 63.5 steps, rounded up.
+    ops.linear(out, x, None, *(packed := pack_quantized(matrix)))
+    if packed.weight_format == "fine_int8":  # A pair sums to 127, so each is 63.5, rounded up.
         x *= 64 / 63.5
     torch.testing.assert_close(out, x @ matrix.values().T, atol=0.01, rtol=1e-5)
 

@@ -65,13 +65,13 @@ def linear(
     require(group_size > 0 and group_size % BLOCK == 0, f"a group must be blocks of {BLOCK}")
     assert scales is not None
     blocks = -(-(inputs if order is None else len(order)) // BLOCK)
-    depth, groups = blocks * weight_format.bits // streams, -(-blocks * BLOCK // group_size)
+    depth, groups = blocks * weight_format.bits // SLOTS, -(-blocks * BLOCK // group_size)
     has_zeros = scales.dtype != torch.bfloat16
     kind = torch.int32 if has_zeros else torch.bfloat16
     return Linear(
-        address("weights", weights, torch.int32, streams, panels, depth, width, 1),
+        address("weights", weights, torch.int32, SLOTS, panels, depth, width, 1),
         *common,
-        streams,
+        SLOTS,
         address("scales", scales, kind, panels, groups, width),
         None if order is None else address("order", order, torch.int32, blocks * BLOCK),
         blocks,

@@ -162,7 +162,7 @@ def active() -> ctypes.CDLL:
 
 @functools.cache
 def num_streams() -> int:
-    """How many runs of memory a product reads at once: 1 or 4."""
+    """How many runs of memory a product of unquantized weights reads at once: 1 or 4."""
     return _load("portable").volley_best_streams()
 
 

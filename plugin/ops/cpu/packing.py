@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..linear import BLOCK, CHUNK, Packed
+from ..linear import BLOCK, CHUNK, SLOTS, Packed
 from ..weight_formats import FINE_INT8, INT8, Quantized, Rounding
 from . import arguments, library
 from .arguments import packed_shape
@@ -46,7 +46,7 @@ def pack_quantized(matrix: Quantized) -> Packed:
     words = codes.contiguous().view(torch.int32)
     if matrix.format.bits == 4:
         words = words[:, ::2] | words[:, 1::2] << 4
-    streams = _in_panels(words).unflatten(1, (-1, library.num_streams())).permute(2, 0, 1, 3)
+    streams = _in_panels(words).unflatten(1, (-1, SLOTS)).permute(2, 0, 1, 3)
     scales = _in_panels(_with_zeros(matrix)[:, groups]).contiguous()
     # A longer group may have been cut into runs of a block. Its inputs keep their precision.
     is_fine = order is None and group_size == matrix.groups.bincount().max() == BLOCK
