@@ -99,7 +99,7 @@ def pack_model(model: nn.Module, config: ModelConfig, rounding: Rounding | None 
             quantized.append(products.linear(quantize(weight.data, wanted), config.dtype))
             layer.quant_method = PackedLinearMethod(quantized[-1], layer in heads)
             if layer in heads:
-                logger.info("The LM head of %s is in %s.", config.model, wanted.format.name)
+                logger.info("The LM head of %s is in int%d.", config.model, wanted.format.bits)
             if weight in embeddings:
                 layer.tied_rounding = wanted
             else:

@@ -9,7 +9,7 @@ from vllm.distributed import get_tp_group
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 
 from ...ops import cpu
-from ...ops.weight_formats import TO_INT8
+from ...ops.weight_formats import FINE_INT8, Rounding
 from ...runtime import logger
 from ...spec_decode.config import spec
 from ...spec_decode.worker.startup import announce
@@ -22,6 +22,9 @@ from .linear import lay_out_adapters, pack_model, quantize_tied_heads_again
 from .parameters import forget_derived, packed_parameters, unpacked
 from .replay import Replaying
 from .vision import encode_one_at_a_time
+
+# Inputs of 8 bits cost a drafter next to no acceptance, and are multiplied up to twice as fast.
+FOR_DRAFTERS = Rounding(FINE_INT8, 128)
 
 
 class CpuWorker(BaseWorker, SavingWorker):
@@ -46,7 +49,7 @@ class CpuWorker(BaseWorker, SavingWorker):
             encode_one_at_a_time(self.model_runner.model_state.encoder_runner)
         if (drafter := self.get_draft_model()) is not None:
             found = spec.find(self.speculative_config)
-            scheme = TO_INT8 if found and found.options.draft_weights == "int8" else None
+            scheme = FOR_DRAFTERS if found and found.options.draft_weights == "int8" else None
             pack_model(drafter, self.speculative_config.draft_model_config, scheme)
             if scheme:
                 score_roughly_first(drafter, self.get_model())
