@@ -8,7 +8,7 @@ import pytest
 
 from tests.conftest import LONG
 from tests.planning.simulator import DEVICES, USELESS, Engine
-from vllm_volley.spec_decode.scheduling.planning.choice import Choice
+from vllm_volley.spec_decode.scheduling.planning.choice import Choice, Chooser
 from vllm_volley.spec_decode.scheduling.planning.costs import CostModel
 from vllm_volley.spec_decode.scheduling.planning.draft_kv import DraftKV
 from vllm_volley.spec_decode.scheduling.planning.planner import Planner
@@ -316,3 +316,12 @@ def test_the_drafter_reads_a_long_prompt_after_its_first_token_and_all_at_once()
     second = plan(planner, decoding("long", 901))
     assert (second.lengths, second.catch_up) == ({"long": 3}, {"long": 600})
     assert not planner.chooser.put_off
+
+
+def test_a_batch_with_no_use_for_drafts_is_seldom_forecast_and_a_newcomer_at_once():
+    chooser, forecasts = Chooser(Setup(range(5))), []
+    chooser._choose_afresh = lambda _, it, missing: forecasts.append(len(it)) or Choice(missing)
+    for names in ["a"] * 75 + ["ab"]:
+        requests = list(map(decoding, names))
+        chooser.choose(Batch(requests, 4), requests, np.zeros(len(names), int))
+    assert forecasts == [1] * 17 + [2]

@@ -24,6 +24,9 @@ PLAIN_ERROR = 0.12
 CATCH_UP_STEPS = 1.0
 # An answer's expected length: the first guess, and about how many answers it then averages.
 FIRST_ANSWER_LENGTH, ANSWER_MEMORY = 256.0, 8
+# A forecast takes half a millisecond. So once a batch has had no use for drafts in so many steps, it
+# gets one only once in as many. More saves time, and is slower to follow a change.
+STEADY = 8
 
 
 class Choice(NamedTuple):
@@ -43,6 +46,8 @@ class Chooser:
         self.put_off: dict[str, int] = {}
         # The K that looks best, exploration aside, and its speed over that of K = 0.
         self.best_k, self.gain = 0, 1.0
+        # The last batch in outline, and for how many steps it has had no use for drafts.
+        self.situation, self.num_plain = object(), 0
 
     def observe_answer(self, num_tokens: int) -> None:
         self.answer_length += (num_tokens - self.answer_length) / ANSWER_MEMORY
@@ -57,6 +62,20 @@ class Chooser:
 
         missing: how many tokens the drafter must prefill for each before it can draft.
         """
+        each = [(it.id, it.need, it.is_prompt) for it in requests], (missing > 0).tolist()
+        situation = len(batch.requests), batch.num_joining, batch.uses_drafts, each
+        self.num_plain = self.num_plain + 1 if situation == self.situation else 0
+        self.situation = situation
+        if self.num_plain > STEADY and self.num_plain % STEADY:
+            return Choice(np.zeros(len(requests), int))
+        choice = self._choose_afresh(batch, requests, missing)
+        if self.best_k or choice.lengths.any():
+            self.num_plain = 0
+        return choice
+
+    def _choose_afresh(
+        self, batch: Batch, requests: Sequence[Request], missing: np.ndarray
+    ) -> Choice:
         lengths = np.zeros(len(requests), int)
         if not self.costs.num_steps:
             return Choice(lengths)

@@ -17,6 +17,8 @@ OPTIMISM = 0.7
 FADE = 1 - 1 / MEMORY
 # An adapter's evidence outlasts the pauses between its requests, and is dropped below this weight.
 ADAPTER_FADE, LEAST_WEIGHT = 1 - 1 / (10 * MEMORY), 0.1
+# Steps with no drafts only make evidence fade, so up to so many are taken as one.
+IDLE_STEPS = 8
 
 
 class _ByPosition:
@@ -26,9 +28,9 @@ class _ByPosition:
         self.measured, self.weights = np.full(size, first_guess), np.zeros(size)
         self.rates = self.measured
 
-    def observe(self, reached: np.ndarray, surplus: np.ndarray) -> None:
+    def observe(self, reached: np.ndarray, surplus: np.ndarray, fade: float) -> None:
         """surplus: how many more drafts got past each position than its rate expected."""
-        kept = np.where(reached, np.minimum(self.weights, MEMORY), FADE * self.weights)
+        kept = np.where(reached, np.minimum(self.weights, MEMORY), fade * self.weights)
         kept[0] = max(kept[0], GUESS_WEIGHT)
         self.weights = kept + reached
         passed = kept * self.measured + reached * self.rates + surplus
@@ -57,6 +59,7 @@ class AcceptanceRates:
         self.by_adapter: dict[str, tuple[float, float]] = {}
         # How many steps of a request's own count for as much as the rate of all.
         self.pooled_weight = np.inf
+        self.num_unobserved = 0
 
     def chances(self, ids: Sequence[str], num_unknown: int) -> tuple[np.ndarray, np.ndarray]:
         """[requests, K]: each draft's chance to be in the text. Unknown requests come last.
@@ -94,12 +97,18 @@ class AcceptanceRates:
         return (accepted - judged * self.accepted.rates[0]) / (judged + GUESS_WEIGHT)
 
     def observe(self, verdicts: Mapping[str, Verdict]) -> None:
+        self.num_unobserved += 1
+        if not verdicts and self.num_unobserved < IDLE_STEPS:
+            return
+        fade, adapter_fade = FADE**self.num_unobserved, ADAPTER_FADE**self.num_unobserved
+        self.num_unobserved = 0
+
         positions = np.arange(len(self.accepted.rates))
         columns = np.array([*verdicts.values()], int).reshape(-1, 3, 1).transpose(1, 0, 2)
         num_verified, num_accepted, was_trimmed = columns
         planned = positions < num_verified + was_trimmed
         surplus = planned * ((positions < num_verified) - self.verified.rates)
-        self.verified.observe(planned.sum(0), surplus.sum(0))
+        self.verified.observe(planned.sum(0), surplus.sum(0), fade)
 
         # Mostly the predictable requests reach later positions. Their offsets explain that, so
         # only what is left moves the rate of all. Offsets are measured from the first position.
@@ -107,11 +116,11 @@ class AcceptanceRates:
         expected[:, 0] = self.accepted.rates[0]
         judged = planned & (positions <= num_accepted)
         surplus = judged * ((positions < num_accepted) - expected)
-        self.accepted.observe(judged.sum(0), surplus.sum(0))
+        self.accepted.observe(judged.sum(0), surplus.sum(0), fade)
 
-        self.own = {name: (FADE * n, FADE * hits) for name, (n, hits) in self.own.items()}
+        self.own = {name: (fade * n, fade * hits) for name, (n, hits) in self.own.items()}
         self.by_adapter = {
-            name: (ADAPTER_FADE * n, ADAPTER_FADE * hits)
+            name: (adapter_fade * n, adapter_fade * hits)
             for name, (n, hits) in self.by_adapter.items()
             if n > LEAST_WEIGHT
         }
