@@ -144,6 +144,8 @@ class Student(nn.Module):
 
 def loss(logits: Tensor, rows: Rows) -> Tensor:
     """Summed over an answer's rows."""
+    if not rows.depths.any():  # Without masks it comes to this, which is quicker.
+        return F.cross_entropy(logits, rows.labels, ignore_index=NO_LABEL, reduction="sum")
     log_probs = logits.log_softmax(-1)
     with torch.no_grad():
         soft = SOFT_SHARE * (rows.depths > 0)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 
 from ..disk import write_whole
 from .examples import Example
@@ -32,7 +32,7 @@ SAVE_SECONDS, SAVE_SHARE = 30, 0.05
 
 def train(student: Student, examples: list[Example], budget: float, saved: Path) -> None:
     """Trains for `budget` seconds, counting those of the run that `saved` was left by."""
-    accelerator = Accelerator(mixed_precision="bf16" if _has_bf16_gpu() else "no")
+    accelerator = Accelerator(mixed_precision="bf16" if _has_fast_bf16() else "no")
     learned = student.learned()
     optimizer = torch.optim.AdamW(learned.values(), betas=(0.9, 0.98), weight_decay=0)
     peak, seen, spent = LEARNING_RATE * student.typical_weight(), 0, 0.0
@@ -113,5 +113,7 @@ def _signals_delayed() -> Iterator[None]:
         signal.raise_signal(received_number)
 
 
-def _has_bf16_gpu() -> bool:
+def _has_fast_bf16() -> bool:
+    if PartialState().device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported()

@@ -24,8 +24,8 @@ PLAIN_ERROR = 0.12
 CATCH_UP_STEPS = 1.0
 # An answer's expected length: the first guess, and about how many answers it then averages.
 FIRST_ANSWER_LENGTH, ANSWER_MEMORY = 256.0, 8
-# A forecast takes half a millisecond. So once a batch has had no use for drafts in so many steps, it
-# gets one only once in as many. More saves time, and is slower to follow a change.
+# A forecast takes half a millisecond. So once a batch has had no use for drafts in so many steps,
+# it gets one only once in as many. More saves time, and is slower to follow a change.
 STEADY = 8
 
 
