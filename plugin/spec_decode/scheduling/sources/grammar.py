@@ -14,16 +14,17 @@ from vllm.v1.structured_output.utils import allocate_token_bitmask
 
 from .base import Rates, Source
 
-# The bins: no other token is allowed; no other text is; it followed the same token earlier in the
-# answer, as JSON's white space does; it is one of a few.
-ONLY, FORCED, HABIT, ONE_OF_FEW = range(4)
+# The bins: no other token is allowed; no other text is; the same, in a word that the model has
+# begun to split oddly; it followed the same token earlier in the answer, as JSON's white space
+# does; it is one of a few.
+ONLY, FORCED, SPLIT, HABIT, ONE_OF_FEW = range(5)
 FEW = 64
 # SentencePiece's spare token for a byte.
 SPARE = re.compile("<0x..>")
 
 
 class Forced(Source):
-    FIRST_RATES: ClassVar[Sequence[float]] = 0.99, 0.88, 0.85, 0.6
+    FIRST_RATES: ClassVar[Sequence[float]] = 0.99, 0.93, 0.6, 0.85, 0.6
 
     def __init__(self, pooled: Rates, request: Request, manager: Any) -> None:
         """manager: vLLM's `StructuredOutputManager`."""
@@ -34,13 +35,14 @@ class Forced(Source):
         # For each token of the answer: the one that last followed it, and where it last was.
         self.followers: dict[int, int] = {}
         self.places: dict[int, int] = {}
-        self.num_walked = 0
+        self.num_walked, self.was_wrong = 0, False
 
     @property
     def grammar(self) -> Any:
         return self.request.structured_output_request.grammar
 
     def guess(self, text: Sequence[int], num_new: int, most: int) -> list[float]:
+        self.was_wrong = self.tokens[num_new - 1 : num_new] not in ([], [text[-1]])
         try:
             return super().guess(text, num_new, most)
         finally:
@@ -77,7 +79,7 @@ class Forced(Source):
         if names:
             longest = max(names, key=lambda token: len(names[token]))
             if all(map(names[longest].startswith, names.values())):
-                return longest, FORCED
+                return longest, SPLIT if self.was_wrong and not self.num_walked else FORCED
         if (habit := self.followers.get(last)) is not None and is_allowed[habit]:
             return habit, HABIT
         if not names:
