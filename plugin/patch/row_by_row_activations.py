@@ -1,6 +1,7 @@
 """Runs each of the target's activations that has no CPU kernel on one token at a time."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,9 @@ from vllm.forward_context import is_forward_context_available
 
 from .base import Patch
 
+# A registration lasts only as long as its library.
+_aten = torch.library.Library("aten", "IMPL")
+
 
 def _row_by_row(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if not is_forward_context_available():  # A vision encoder, which has one picture at a time.
@@ -18,9 +22,20 @@ def _row_by_row(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.cat([forward(row) for row in rows]).unflatten(0, x.shape[:-1])
 
 
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """For a model that calls the function with no layer, as Gemma 4 does."""
+
+    def torchs(rows: Tensor) -> Tensor:
+        return torch.ops.aten.gelu.out(rows, approximate=approximate, out=torch.empty_like(rows))
+
+    return _row_by_row(torchs, x) if x.shape[:-1].numel() > 1 else torchs(x)
+
+
 def _with_isolated_rows(load: Any) -> Any:
     from vllm.model_executor.layers.activation import SiluAndMul
 
+    with warnings.catch_warnings(action="ignore"):  # torch warns of any replacement.
+        _aten.impl("gelu", _gelu, "CPU")
     # Models take their activations from torch, vLLM or transformers. Our subclass is in none.
     sources = nn.GELU.__module__, SiluAndMul.__module__, "transformers.activations"
 
