@@ -77,7 +77,7 @@ def test_flags_quantize_a_checkpoint_of_floats_with_its_head(width, shape, tmp_p
     model = make_tiny(tmp_path, **getattr(quantized, shape), tie_word_embeddings=shape == "DENSE")
     with tiny_engine(model, speculative_config=defaults(model), dtype="bfloat16", **flags) as llm:
         results = check_speculation_changes_nothing(llm)
-        assert llm.collective_rpc("head_formats") == [["int8", "int8"]]
+        assert llm.collective_rpc("head_formats") == [["int8", "fine_int8"]]
         assert llm.collective_rpc("bits_a_weight")[0][0] <= most_bits
         with pytest.raises(Exception, match="does not support saving quantized weights"):
             llm.collective_rpc("save_sharded_state", kwargs={"path": str(tmp_path / "saved")})

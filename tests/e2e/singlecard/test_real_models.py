@@ -52,7 +52,7 @@ def test_greedy_output_equals_transformers_with_and_without_a_prefix_hit(model):
 def test_an_int8_drafter_misses_some_drafts_and_changes_no_token(model, drafter):
     prompts, answers = prompts_and_answers(model)
     with engine(model, speculative_config=volley(fetch(drafter))) as llm:
-        assert llm.collective_rpc("head_formats") == [["original", "int8"]]
+        assert llm.collective_rpc("head_formats") == [["original", "fine_int8"]]
         assert tokens_of(generate(llm, prompts, greedy(NEW_TOKENS))) == answers
         assert 0.3 < acceptance(llm) < 1
 
