@@ -1,7 +1,6 @@
 """Runs each of the target's activations that has no CPU kernel on one token at a time."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,7 @@ from torch import Tensor, nn
 from vllm.forward_context import is_forward_context_available
 
 from .base import Patch
-
-# A registration lasts only as long as its library.
-_aten = torch.library.Library("aten", "IMPL")
+from .sigmoid import replace_cpu_kernel
 
 
 def _row_by_row(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -34,8 +31,7 @@ def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
 def _with_isolated_rows(load: Any) -> Any:
     from vllm.model_executor.layers.activation import SiluAndMul
 
-    with warnings.catch_warnings(action="ignore"):  # torch warns of any replacement.
-        _aten.impl("gelu", _gelu, "CPU")
+    replace_cpu_kernel("gelu", _gelu)
     # Models take their activations from torch, vLLM or transformers. Our subclass is in none.
     sources = nn.GELU.__module__, SiluAndMul.__module__, "transformers.activations"
 

@@ -1,6 +1,7 @@
 """Makes an element's sigmoid independent of its place in the tensor, and so of the batch."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,10 +19,14 @@ def _sigmoid(x: Tensor) -> Tensor:
     return wide.neg().exp_().add_(1).reciprocal_().to(torch.result_type(x, 1.0))
 
 
-def _with_own_cpu_kernel(sigmoid: Any) -> Any:
-    """Replacing the kernel reaches `Tensor.sigmoid` and `nn.Sigmoid` too."""
+def replace_cpu_kernel(name: str, kernel: Callable[..., Tensor]) -> None:
+    """That reaches an op's function, its method on tensors and its layer alike."""
     with warnings.catch_warnings(action="ignore"):  # torch warns of any replacement.
-        _aten.impl("sigmoid", _sigmoid, "CPU")
+        _aten.impl(name, kernel, "CPU")
+
+
+def _with_own_cpu_kernel(sigmoid: Any) -> Any:
+    replace_cpu_kernel("sigmoid", _sigmoid)
     return sigmoid
 
 
