@@ -50,8 +50,10 @@ class Rounding(NamedTuple):
     has_zeros: bool = False
 
 
-# For a drafter's matrices, and for a head.
+# For a target's head.
 TO_INT8 = Rounding(INT8, 128)
+# Narrower inputs are multiplied faster, and a drafter's errors never reach the text.
+FOR_DRAFTERS = Rounding(FINE_INT8, 128)
 
 
 class StaticInput(NamedTuple):

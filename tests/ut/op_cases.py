@@ -11,9 +11,9 @@ from vllm_volley import ops
 from vllm_volley.ops.cpu.packing import pack, pack_quantized, quantize
 from vllm_volley.ops.registry import Op
 from vllm_volley.ops.weight_formats import (
-    FINE_INT8,
     FLOAT4,
     FLOAT8,
+    FOR_DRAFTERS,
     INT4,
     INT8,
     TO_INT8,
@@ -63,7 +63,7 @@ def _random_codes(weight_format, group_size, has_zeros, scatters, weight):
 # Each makes a quantized matrix from one of floats.
 QUANTIZED = {
     "int8": lambda weight: quantize(weight, TO_INT8),
-    "int8 for drafters": lambda weight: quantize(weight, Rounding(FINE_INT8, 128)),
+    "int8 for drafters": lambda weight: quantize(weight, FOR_DRAFTERS),
     "int4": lambda weight: quantize(weight, Rounding(INT4, 32)),
     "int4 with zeros": lambda weight: quantize(weight, Rounding(INT4, 32, has_zeros=True)),
     "int4 scattered": partial(_random_codes, INT4, 128, True, True),

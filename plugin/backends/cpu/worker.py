@@ -9,7 +9,7 @@ from vllm.distributed import get_tp_group
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 
 from ...ops import cpu
-from ...ops.weight_formats import FINE_INT8, Rounding
+from ...ops.weight_formats import FOR_DRAFTERS
 from ...runtime import logger
 from ...spec_decode.config import spec
 from ...spec_decode.worker.startup import announce
@@ -22,9 +22,6 @@ from .linear import lay_out_adapters, pack_model, quantize_tied_heads_again
 from .parameters import forget_derived, packed_parameters, unpacked
 from .replay import Replaying
 from .vision import encode_one_at_a_time
-
-# Inputs of 8 bits cost a drafter next to no acceptance, and are multiplied up to twice as fast.
-FOR_DRAFTERS = Rounding(FINE_INT8, 128)
 
 
 class CpuWorker(BaseWorker, SavingWorker):
